@@ -4,6 +4,7 @@ from executor import exits
 from executor.attempt import Attempt, Preempted, current_attempt, spread
 from executor.identity.equivalence import declare_equivalent
 from executor.main import executor_main
+from executor.search import Decision, Finished, search_step
 from executor.step import (
     THIS_OUTPUT_PATH,
     ExecutorStep,
@@ -30,7 +31,9 @@ from infra import (
 __all__ = [
     "THIS_OUTPUT_PATH",
     "Attempt",
+    "Decision",
     "ExecutorStep",
+    "Finished",
     "IdentityConfig",
     "InputError",
     "InputName",
@@ -47,6 +50,7 @@ __all__ = [
     "output_path_of",
     "recorded_field",
     "runtime_field",
+    "search_step",
     "spread",
     "this_output_path",
     "unversioned",

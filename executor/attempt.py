@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from executor.process.messages import Event, Gathered, Job, Progress, Spread
+from executor.records.holds import held_checkpoints
 from executor.records.lease import LeaseLost, fenced_update
 from executor.records.state import Checkpoint, State
 from infra import InputError
@@ -55,6 +56,10 @@ class Attempt:
             state.checkpoint = Checkpoint(step, data)
 
         fenced_update(self._job.path, self._job.token, record)
+
+    def held_checkpoints(self) -> set[int]:
+        """The steps of this one's progress that others start from, as of now. Save those, and keep them."""
+        return held_checkpoints(self._job.path)
 
     def catch_stop(self) -> Callable[[], bool]:
         """From now on SIGTERM does not end this process. Returns a function that tells whether one has come."""

@@ -14,6 +14,7 @@ from executor.identity.literals import literal
 from executor.identity.modules import forget_sources
 from executor.identity.values import Values, digest_of
 from executor.records.layout import META
+from executor.search import Search, SearchStep
 from executor.step import ExecutorStep, InputName, LocalInput, OutputName, PathMarker, substitute
 from infra import InputError, ResourceConfig
 from infra.errors import require_int, require_number
@@ -52,31 +53,48 @@ class Node:
 
 
 class Graph:
-    """`nodes` lists every step after its inputs."""
+    """`nodes` lists every step after its inputs.
+
+    A search that has not decided has no path, and nor has any step below it. Those are in `unplaced`, in the same
+    order, each with the steps that it waits for.
+    """
 
     def __init__(self, steps: Iterable[ExecutorStep | InputName], prefix: str) -> None:
         forget_sources()
         self.prefix = prefix
         self.code = CodeReader()
-        self._by_step: dict[ExecutorStep, Node] = {}
+        self.roots = [_as_step(step) for step in steps]
+        self.searches: dict[ExecutorStep, Search] = {}
+        self.by_step: dict[ExecutorStep, Node] = {}
         self._by_path: dict[str, Node] = {}
-        self.targets = list(dict.fromkeys(self._add(_as_step(step)) for step in steps))
+        self.unplaced: dict[ExecutorStep, list[ExecutorStep]] = {}
+        self.grow()
+
+    def grow(self) -> None:
+        """Place all that can be placed, as the searches now stand."""
+        before, self.unplaced = self.unplaced, {}
+        try:
+            for root in self.roots:
+                self._add(root)
+        except Exception:
+            self.unplaced = before  # For the account of what never ran.
+            raise
         self.nodes = list(self._by_path.values())
         self._refuse_nesting()
 
-    def _add(self, root: ExecutorStep) -> Node:
+    def _add(self, root: ExecutorStep) -> None:
         """Depth first and without recursion, since chains are long."""
-        stack, open_steps = [root], dict[ExecutorStep, Values]()
+        stack, open_steps = [root], dict[ExecutorStep, Values | Search]()
         while stack:
             step = stack[-1]
             try:
-                if step in self._by_step:
+                if step in self.by_step or step in self.unplaced:
                     stack.pop()
                 elif step in open_steps:
-                    self._by_step[step] = self._place(step, open_steps.pop(step))
+                    self._close(step, open_steps.pop(step))
                 else:
-                    open_steps[step] = values = _read(step)
-                    inputs = [ref.input.step for ref in reversed(values.references) if ref.input.step is not None]
+                    open_steps[step] = opened = self._search(step) if isinstance(step, SearchStep) else _read(step)
+                    inputs = [each.step for each in reversed(_inputs(opened)) if each.step is not None]
                     for other in inputs:
                         if other in open_steps:
                             names = [each.name for each in open_steps][list(open_steps).index(other) :]
@@ -84,14 +102,34 @@ class Graph:
                     stack += inputs
             except InputError as error:
                 raise InputError(f"step {step.name!r}: {error}") from None
-        return self._by_step[root]
+
+    def _search(self, step: ExecutorStep) -> Search:
+        if step not in self.searches:
+            _check_relative("a name", step.name)
+            if step.override_output_path is not None:
+                raise InputError("a search has no folder of its own, so it takes no output path")
+            self.searches[step] = Search(step)
+        return self.searches[step]
+
+    def _close(self, step: ExecutorStep, opened: Values | Search) -> None:
+        waits = bool(self.unplaced) and any(each.step in self.unplaced for each in _inputs(opened))
+        if isinstance(opened, Values) and not waits:
+            self.by_step[step] = self._place(step, opened)
+        elif isinstance(opened, Search) and opened.decision and not waits:
+            self.by_step[step] = self.by_step[opened.decision.step]
+        else:
+            self.unplaced[step] = [
+                each.step
+                for each in _inputs(opened)
+                if each.step and (each.block_on_step or each.step in self.unplaced)
+            ]
 
     def _place(self, step: ExecutorStep, values: Values) -> Node:
         links: list[tuple[Node, str, bool]] = []
         for field, kind, reference in values.references:
             key = ""
             if reference.step is not None:
-                links.append((self._by_step[reference.step], kind, reference.block_on_step))
+                links.append((self.by_step[reference.step], kind, reference.block_on_step))
                 key = links[-1][0].key
             values.by_kind[kind][field] = f"input({literal(_join(key, reference.name))})"
         values.references.clear()
@@ -155,8 +193,8 @@ class Graph:
             if isinstance(marker, LocalInput):
                 return marker.path
             if isinstance(marker, ExecutorStep):
-                return self._by_step[marker].path
-            return _join(self._by_step[marker.step].path if marker.step else self.prefix, marker.name)
+                return self.by_step[marker].path
+            return _join(self.by_step[marker.step].path if marker.step else self.prefix, marker.name)
 
         return substitute(config, path_of)
 
@@ -177,6 +215,12 @@ def _as_step(target: object) -> ExecutorStep:
     if not isinstance(step, ExecutorStep):
         raise InputError(f"steps must be a list of ExecutorStep, but it holds a {type(target).__name__}")
     return step
+
+
+def _inputs(opened: Values | Search) -> list[InputName]:
+    if isinstance(opened, Search):
+        return [InputName(step) for step in opened.inputs]
+    return [reference.input for reference in opened.references]
 
 
 def _read(step: ExecutorStep) -> Values:

@@ -7,14 +7,16 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from executor.display.summary import as_json, plan_table, run_summary
+from executor.display.summary import as_json, as_record, plan_table, run_summary, search_summaries
 from executor.display.table import printable
 from executor.exits import FAILED, INTERRUPTED, OK, run_command
 from executor.flags import Flags, parse_flags
 from executor.graph import Graph
-from executor.planning.plan import Plan, Selection
+from executor.planning.plan import Plan
+from executor.planning.selection import Selection
 from executor.planning.why import explain
-from executor.records.runs import record_run
+from executor.records.layout import SUMMARY_FILE
+from executor.records.runs import RunRecord
 from executor.running.decisions import record_acceptances
 from executor.running.preflight import pickle_call
 from executor.step import ExecutorStep, InputName
@@ -23,8 +25,6 @@ from infra.errors import require_int
 from infra.storage import store_for
 
 Steps = Iterable[ExecutorStep | InputName]
-
-SUMMARY_FILE = "summary.txt"
 
 
 def executor_main(
@@ -54,12 +54,14 @@ def executor_main(
             graph = Graph(wanted, flags.prefix)
             if flags.write_paths or flags.check_paths:
                 return _paths_file(graph, flags, report)
-            plan = Plan(graph, Selection(flags.run_only, flags.force, flags.accept))
-            explain(plan)
+            plan = Plan(graph, Selection.of(flags.run_only, flags.force, flags.accept))
+            explain(plan, plan.entries.values())
         if description:
             print(description, end="\n\n")
+        values = {name: str(value) for name, value in vars(own).items()}
+        record = RunRecord(flags.prefix, [node.key for node in graph.nodes], description, values)
         try:
-            return _carry_out(plan, flags, lambda: _leave_roots(plan, description, own))
+            return _carry_out(plan, flags, record, report)
         finally:
             if flags.json:
                 report.update(as_json(plan))
@@ -68,7 +70,7 @@ def executor_main(
         sys.exit(status)
 
 
-def _carry_out(plan: Plan, flags: Flags, leave_roots: Callable[[], None]) -> int:
+def _carry_out(plan: Plan, flags: Flags, record: RunRecord, report: dict[str, Any]) -> int:
     entries = list(plan.entries.values())
     print(plan_table(plan), flush=True)
     if flags.strict and any(entry.drift and not entry.accept for entry in entries):
@@ -81,34 +83,49 @@ def _carry_out(plan: Plan, flags: Flags, leave_roots: Callable[[], None]) -> int
         for entry in by_code.values():
             pickle_call(entry.node)
         return OK
-    record_acceptances(plan)
-    interrupted = False
-    if any(entry.to_run for entry in entries):
+    record_acceptances(plan, entries)
+    explain(plan, plan.grow())  # A search may have been waiting for a folder that is now adopted.
+    has_work, interrupted = any(entry.to_run for entry in plan.entries.values()), False
+    if has_work:
         from executor.running.run import run_plan
 
         print()
-        interrupted = run_plan(plan, flags, before_work=leave_roots)
+        interrupted = run_plan(plan, flags, lambda: record.write(as_record(plan)))
         print(run_summary(plan))
-    else:
-        with contextlib.suppress(OSError):  # A read-only prefix still serves hits.
-            leave_roots()
+    with contextlib.suppress(OSError):  # A read-only prefix still serves hits.
+        record.write(as_record(plan))
+    if not interrupted:
+        _print_summaries(plan)
+    if has_work:
+        report["report"] = _leave_page(plan.graph.prefix, record)
     if interrupted:
         print(f"Interrupted. The same command{', without --force,' * bool(flags.force)} carries on from here.")
         return INTERRUPTED
-    _print_summaries(plan)
-    return FAILED if any(entry.state in ("failed", "blocked") for entry in entries) else OK
-
-
-def _leave_roots(plan: Plan, description: str | None, own: argparse.Namespace) -> None:
-    arguments = {name: str(value) for name, value in vars(own).items()}
-    record_run(plan.graph.prefix, [node.key for node in plan.entries], description, arguments)
+    return FAILED if plan.halted or any(entry.state in ("failed", "blocked") for entry in plan.entries.values()) else OK
 
 
 def _print_summaries(plan: Plan) -> None:
+    texts = list(search_summaries(plan))
     for entry in map(plan.entries.__getitem__, plan.targets):
         if entry.outcome and entry.stored and entry.stored.result and SUMMARY_FILE in entry.stored.result.outputs:
-            text = store_for(entry.node.path).read(f"{entry.node.path}/{SUMMARY_FILE}") or b""
-            print("", *map(printable, text.decode(errors="replace").splitlines()), sep="\n")
+            data = store_for(entry.node.path).read(f"{entry.node.path}/{SUMMARY_FILE}") or b""
+            texts.append(data.decode(errors="replace"))
+    for text in texts:
+        print("", *map(printable, text.splitlines()), sep="\n")
+
+
+def _leave_page(prefix: str, record: RunRecord) -> str | None:
+    """The report knows of models, so it lives in a layer above, and the package's metadata says where."""
+    import importlib.metadata
+
+    try:
+        (writer,) = importlib.metadata.distribution("stepstone").entry_points.select(group="stepstone", name="report")
+        url = writer.load()(prefix, record.content)
+    except Exception as error:  # The work is done, and no less so for this.
+        print(f"warning: no report was written ({error!r}); try `stepstone report`", file=sys.stderr)
+        return None
+    print("", printable(f"Report: {url}"), sep="\n")
+    return url
 
 
 def _paths_file(graph: Graph, flags: Flags, report: dict[str, Any]) -> int:

@@ -26,9 +26,11 @@ class ExecutorStep:
         max_preemptions: How often to start again after losing hardware.
         stall_seconds: A gang that has reported progress, and then reports none for this long, is started again.
 
-    A config may have three methods, which are called with its markers resolved. At planning, `check_config()` raises
+    A config may have some methods, which are called with its markers resolved. At planning, `check_config()` raises
     `InputError` for bad values, and `describe_work()` returns figures for the plan to show, as `{topic: {name: n}}`
     and `{"warnings": [...]}`. Before a run does any work, `check_inputs()` may look at files and servers.
+    `starts_from()` maps the paths of inputs to the checkpoints of theirs that it needs kept. `advise(fields, path)` may
+    return a hint for the plan, where the step differs in those fields from the earlier one at that path.
     """
 
     name: str

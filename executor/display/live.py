@@ -32,6 +32,12 @@ class LiveReporter(Reporter):
     def say(self, line: str) -> None:
         self.view.console.print(printable(line), markup=False, emoji=False, highlight=False, soft_wrap=True)
 
+    def planned(self, entry: Entry) -> None:
+        with self._lock:
+            self._steps += entry.to_run
+            self.view.update(self._overall, total=self._steps, note=counted(self._settled, self._steps, ""))
+        super().planned(entry)
+
     def waiting(self, node: Node, what: str) -> None:
         self.view.update(self._bar(node), note=printable(f"waiting for {what}"))
 

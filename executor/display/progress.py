@@ -34,6 +34,10 @@ class Reporter:
         for line in text.splitlines() or [""]:
             self.say(f"[{node.name}] {line}")
 
+    def planned(self, entry: Entry) -> None:
+        """A step that became known during the run."""
+        self.event(entry.state, entry.node, entry.reason)
+
     def waiting(self, node: Node, what: str) -> None:
         if self._waits.get(node) != what:
             self._waits[node] = what

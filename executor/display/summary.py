@@ -9,6 +9,7 @@ from typing import Any
 
 from executor.display.table import columns, printable
 from executor.planning.plan import Entry, Plan
+from executor.planning.searches import Placeholder, placeholders
 from executor.records.state import Ending
 from infra.units import plural
 
@@ -18,12 +19,13 @@ _INDENT = " " * 12
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
-    return {"prefix": plan.graph.prefix, "steps": [_entry_as_json(entry) for entry in plan.entries.values()]}
+    steps = [*map(_entry_as_json, plan.entries.values()), *map(_placeholder_as_json, placeholders(plan))]
+    return {"prefix": plan.graph.prefix, "steps": steps}
 
 
 def _entry_as_json(entry: Entry) -> dict[str, Any]:
     return {
-        **_work(entry),
+        **entry.work,
         "name": entry.node.name,
         "output_path": entry.node.path,
         "state": entry.state,
@@ -36,21 +38,57 @@ def _entry_as_json(entry: Entry) -> dict[str, Any]:
     }
 
 
+def _placeholder_as_json(each: Placeholder) -> dict[str, Any]:
+    path = each.winner and each.winner.path
+    return {"name": each.name, "output_path": path, "state": each.state, "reason": each.reason, "drift": []} | _search(
+        each
+    )
+
+
+def _search(each: Placeholder) -> dict[str, Any]:
+    if not each.is_search:
+        return {}
+    told = {"summary": each.decision.summary, "warnings": list(each.decision.warnings)} if each.decision else {}
+    return {"search": {"trials": each.inputs, "winner": each.winner and each.winner.key, **told}}
+
+
+def as_record(plan: Plan) -> list[dict[str, Any]]:
+    """The steps as the record of a run holds them."""
+    steps = [
+        {
+            "key": node.key,
+            "name": node.name,
+            "description": node.step.description,
+            "inputs": [other.key for other in node.needs + node.watches],
+            "state": entry.state,
+            "reason": entry.reason,
+            "drift": [] if entry.accept else [str(change) for change in entry.drift],
+            "work": entry.work,
+        }
+        for node, entry in plan.entries.items()
+    ]
+    shown = ("key", "name", "description", "inputs", "state", "reason")
+    return steps + [{name: getattr(each, name) for name in shown} | _search(each) for each in placeholders(plan)]
+
+
 def plan_table(plan: Plan) -> str:
-    entries = list(plan.entries.values())
+    entries, others = list(plan.entries.values()), placeholders(plan)
     names = {resources: str(resources) for resources in {entry.node.resources for entry in entries}}
     rows = [(entry.state.ljust(8), entry.node.key, names[entry.node.resources], entry.reason) for entry in entries]
+    rows += [(each.state.ljust(8), each.key, "", each.reason) for each in others]
+    notes = [(*_figures(entry.work), *_warnings(entry), *entry.hints) for entry in entries]
+    notes += [tuple(_search_warnings(each)) for each in others]
     header, *body = columns([("STATE".ljust(8), f"PATH in {_short(plan.graph.prefix)}", "RESOURCES", "WHY"), *rows])
     lines, colour = [header], sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    for entry, line in zip(entries, body, strict=True):
-        lines.append(f"\x1b[{_COLOURS.get(entry.state, 2)}m{line[:8]}\x1b[0m{line[8:]}" if colour else line)
-        lines += [_INDENT + printable(note) for note in (*_figures(_work(entry)), *_warnings(entry), *entry.hints)]
-    return "\n".join([*lines, "", *_closing(entries)])
+    for line, below in zip(body, notes, strict=True):
+        lines.append(f"\x1b[{_COLOURS.get(line[:8].rstrip(), 2)}m{line[:8]}\x1b[0m{line[8:]}" if colour else line)
+        lines += [_INDENT + printable(note) for note in below]
+    return "\n".join([*lines, "", *_closing(entries, others)])
 
 
 def run_summary(plan: Plan) -> str:
     """Only what deserves a look after a run: failures, restarts, drift and divergence."""
-    lines = [""]
+    lines, others = [""], placeholders(plan)
     for entry in plan.entries.values():
         notes = _warnings(entry)
         if any(ending.cause != "done" for ending in entry.endings) and len(entry.endings) > 1:
@@ -64,11 +102,18 @@ def run_summary(plan: Plan) -> str:
                 printable(f"{entry.state:8}  {entry.node.name}{reason}"),
                 *(_INDENT + printable(n) for n in notes),
             ]
-    return "\n".join([*lines, *_closing(list(plan.entries.values()))])
+    lines += [printable(f"blocked   {each.name}: {each.reason}") for each in others if each.state == "blocked"]
+    return "\n".join([*lines, *_closing(list(plan.entries.values()), others)])
 
 
-def _work(entry: Entry) -> dict[str, Any]:
-    return entry.node.config.describe_work() if hasattr(entry.node.config, "describe_work") else {}
+def search_summaries(plan: Plan) -> Iterator[str]:
+    for each in placeholders(plan):
+        if each.decision and (lines := [*each.decision.summary.splitlines(), *_search_warnings(each)]):
+            yield "\n".join([f"{each.name}:", *lines])
+
+
+def _search_warnings(each: Placeholder) -> list[str]:
+    return [f"WARNING: {warning}" for warning in each.decision.warnings] if each.decision else []
 
 
 def _figures(work: dict[str, Any]) -> Iterator[str]:
@@ -105,9 +150,9 @@ def _ending(ending: Ending) -> str:
     return text if ending.cause == "done" else f"{text}, {plural(ending.steps_lost, 'step')} lost"
 
 
-def _closing(entries: list[Entry]) -> list[str]:
-    counts = Counter(entry.state for entry in entries)
-    lines = [f"{plural(len(entries), 'step')}: " + ", ".join(f"{count:,} {state}" for state, count in counts.items())]
+def _closing(entries: list[Entry], others: list[Placeholder]) -> list[str]:
+    counts = Counter(entry.state for entry in entries) + Counter(each.state for each in others)
+    lines = [f"{plural(counts.total(), 'step')}: " + ", ".join(f"{count:,} {state}" for state, count in counts.items())]
     if drifted := sum(bool(entry.drift) and not entry.accept and entry.state == "cached" for entry in entries):
         lines.append(
             f"Drift: {plural(drifted, 'cached step')} would now be made differently. "

@@ -1,30 +1,22 @@
 """Give each step of a graph its state."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from executor.graph import Graph, Node
 from executor.identity.equivalence import KEY_LENGTH
 from executor.planning.drift import Change, drift_of, recipe_of, summarise
+from executor.planning.selection import Selection
 from executor.records import layout
 from executor.records.lease import known_dead
 from executor.records.state import Ending, Recipe, State, read_outcome, read_state
+from executor.search import Finished, Search
 from executor.secrets import Mask, hidden_variables
+from executor.step import ExecutorStep
 from infra import InputError
-from infra.errors import suggest
 from infra.storage import read_each, store_for
 
 ASK = "pass --accept to carry on from it, or --force to start again"
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Regular expressions over step names."""
-
-    run_only: Sequence[str] = ()
-    force: Sequence[str] = ()
-    accept: Sequence[str] = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +30,14 @@ class Entry:
     redo: str = ""  # Why what the folder held at planning must go, if it must.
     accept: bool = False
     endings: list[Ending] = field(default_factory=list)  # Of this run's attempts.
+    _described: tuple[str, dict[str, Any]] | None = None
+
+    @property
+    def work(self) -> dict[str, Any]:
+        """The config's own description. That may read the store, so it is asked again only in a new state."""
+        if not self._described or self._described[0] != self.state:
+            self._described = self.state, getattr(self.node.config, "describe_work", dict)()
+        return self._described[1]
 
     @property
     def to_run(self) -> bool:
@@ -51,28 +51,31 @@ class Entry:
 
 class Plan:
     def __init__(self, graph: Graph, selection: Selection) -> None:
-        self.graph = graph
-        self.targets = _matching("--run-only", selection.run_only, graph.nodes) or graph.targets
-        within = _with_inputs(self.targets, graph.nodes)
-        forced = _forced(_matching("--force", selection.force, within), within)
-        accepted = set(_matching("--accept", selection.accept, graph.nodes))
-        self.mask = Mask({name: value for node in graph.nodes for name, value in hidden_variables(node.step).items()})
-
-        self._overridden = {node.path for node in graph.nodes if node.step.override_output_path is not None}
+        self.graph, self._selection = graph, selection
+        self.entries: dict[Node, Entry] = {}
+        self.states: dict[str, State | None] = {}
+        self.halted: str | None = None  # Why the searches cannot go on.
+        self._forced: dict[Node, str] = {}
+        self._overridden: set[str] = set()
         store_for(graph.prefix).children(layout.shared_folder(graph.prefix, "runs"))  # Fails for a missing bucket.
-        self.states = read_each(self.read, [node.path for node in graph.nodes])
-        emptied = read_each(self._emptied, [path for path, state in self.states.items() if state and state.result])
-        self.entries = {node: Entry(node, self.states[node.path], accept=node in accepted) for node in graph.nodes}
+        self._take_in()
+        self._replay()
+        within = self._find_needed()
+        names = [node.name for node in graph.nodes]
+        later = [step.name for step in graph.unplaced if step not in graph.searches]
+        selection.run_only.check(names + later + [step.name for step in graph.searches])
+        selection.force.check([node.name for node in graph.nodes if node in within] + later)
+        selection.accept.check(names + later)
 
-        needed = {*self.targets, *forced}
-        for node, entry in reversed(self.entries.items()):
-            refuse_clash(node, entry.stored)
-            entry.redo = forced.get(node) or ("its files were deleted" if emptied.get(node.path) else "")
-            if entry.stored and entry.stored.forced and not entry.accept:
-                entry.redo = entry.redo or "an earlier --force did not get to it"
-            self._judge(entry, node in needed)
-            if entry.to_run:
-                needed.update(node.needs)
+    def grow(self) -> list[Entry]:
+        """Let the searches go on from what has finished since. Returns the entries that are new, or newly needed."""
+        if self.halted or not self._ready_searches():
+            return []
+        judged = {entry for entry in self.entries.values() if entry.state != "unneeded"}
+        self.states |= {entry.node.path: entry.stored for entry in judged}
+        self._replay()
+        self._find_needed()
+        return [entry for entry in self.entries.values() if entry.state != "unneeded" and entry not in judged]
 
     def read(self, path: str) -> State | None:
         return read_outcome(path) if path in self._overridden else read_state(path)
@@ -80,12 +83,87 @@ class Plan:
     def recipe(self, node: Node) -> Recipe:
         return recipe_of(node, self.states, self.mask)
 
+    def _take_in(self) -> None:
+        """Read what the store holds of the nodes that have no entry yet."""
+        nodes, selection = self.graph.nodes[len(self.entries) :], self._selection
+        self.mask = Mask(
+            {name: text for node in self.graph.nodes for name, text in hidden_variables(node.step).items()}
+        )
+        self._overridden |= {node.path for node in nodes if node.step.override_output_path is not None}
+        self.states |= (found := read_each(self.read, [node.path for node in nodes]))
+        emptied = read_each(self._emptied, [path for path, state in found.items() if state and state.result])
+        for node in nodes:
+            self.entries[node] = entry = Entry(node, found[node.path], accept=selection.accept(node.name))
+            refuse_clash(node, entry.stored)
+            if emptied.get(node.path):
+                entry.redo = "its files were deleted"
+            elif entry.stored and entry.stored.forced and not entry.accept:
+                entry.redo = "an earlier --force did not get to it"
+            if selection.force(node.name):
+                self._forced[node] = "forced"
+            elif self._forced and (cause := next((other for other in node.keyed_on if other in self._forced), None)):
+                self._forced[node] = f"input {cause.name} is forced"
+
+    def _replay(self) -> None:
+        while ready := self._ready_searches():
+            for search in ready:
+                search.resume(self._finished)
+            self.graph.grow()
+            self._take_in()
+
+    def _ready_searches(self) -> list[Search]:
+        waiting = (search for search in self.graph.searches.values() if not search.decision)
+        return [search for search in waiting if all(map(self._is_finished, search.inputs))]
+
+    def _is_finished(self, step: ExecutorStep) -> bool:
+        if (node := self.graph.by_step.get(step)) is None:
+            return False
+        entry = self.entries[node]
+        if entry.state != "unneeded":  # It has been judged.
+            return entry.outcome is not None
+        return bool(entry.stored and entry.stored.result) and not entry.redo and node not in self._forced
+
+    def _finished(self, step: ExecutorStep) -> Finished:
+        entry = self.entries[self.graph.by_step[step]]
+        assert entry.stored and entry.stored.result
+        return Finished(entry.node.step, entry.node.path, entry.stored.result.outcome)
+
+    def _find_needed(self) -> set[Node]:
+        """Judge each entry that is not yet known to be needed. Returns the nodes that the selection reaches."""
+        needed = self._find_targets()
+        within = set(needed)
+        for node, entry in reversed(self.entries.items()):
+            if node in within:
+                within.update(node.needs)
+            if entry.state == "unneeded":
+                if node in self._forced and node in within:
+                    entry.redo = self._forced[node]
+                    needed.add(node)
+                self._judge(entry, node in needed)
+                if entry.to_run:
+                    needed.update(node.needs)
+        return within
+
+    def _find_targets(self) -> set[Node]:
+        """Sets `targets`, and `awaited` for those with no path yet. Returns the nodes that either kind calls for."""
+        graph, run_only = self.graph, self._selection.run_only
+        steps = [step for step in (*graph.by_step, *graph.unplaced) if run_only(step.name)] if run_only else graph.roots
+        self.targets = list(dict.fromkeys(graph.by_step[step] for step in steps if step in graph.by_step))
+        self.awaited, needed = set(steps) & graph.unplaced.keys(), set(self.targets)
+        for step, inputs in reversed(graph.unplaced.items()):
+            for other in inputs if step in self.awaited else ():
+                if (node := graph.by_step.get(other)) is None:
+                    self.awaited.add(other)
+                # A step that waits may turn out to be cached, and then an input that was cleaned up can stay so.
+                elif step in graph.searches or not ((stored := self.states[node.path]) and stored.removed):
+                    needed.add(node)
+        return needed
+
     def _emptied(self, path: str) -> bool:
         state = self.states[path]
         if not (state and state.result and state.result.outputs):
             return False
-        folders, files = store_for(path).children(path)
-        return not files and not any(map(layout.is_output, folders))
+        return not _has_output(path)
 
     def _judge(self, entry: Entry, needed: bool) -> None:
         node, stored = entry.node, entry.stored
@@ -99,15 +177,15 @@ class Plan:
             entry.state, entry.reason = "running", f"held by {stored.holder.who}, pid {stored.holder.pid}"
             entry.drift = drift_of(node, stored, self.recipe(node))
         elif entry.redo:
-            entry.state, entry.reason = "todo", entry.redo
+            entry.state, entry.reason, entry.drift = "todo", entry.redo, []
         elif stored and stored.recipe:
             self._judge_partial(entry, stored)
-        elif node.path in self._overridden and any(store_for(node.path).children(node.path)):
+        elif node.path in self._overridden and _has_output(node.path):
             entry.state = "cached" if entry.accept else "todo"
             entry.reason = "adopted" if entry.accept else "its folder has files but no record of success"
             entry.hints = [] if entry.accept else ["it will run on top of them; if they are complete, pass --accept"]
         else:
-            entry.state = "todo"
+            entry.state, entry.reason, entry.drift = "todo", "", []
 
     def _judge_partial(self, entry: Entry, stored: State) -> None:
         drift = drift_of(entry.node, stored, self.recipe(entry.node))
@@ -135,6 +213,11 @@ def refuse_clash(node: Node, stored: State | None) -> None:
         )
 
 
+def _has_output(path: str) -> bool:
+    folders, files = store_for(path).children(path)
+    return bool(files) or any(map(layout.is_output, folders))
+
+
 def _why_cached(node: Node, stored: State) -> str:
     assert stored.result is not None
     if adopted := stored.result.provenance.get("adopted"):
@@ -142,34 +225,3 @@ def _why_cached(node: Node, stored: State) -> str:
     if node.step.override_output_path is None and not node.key.endswith(node.digest[:KEY_LENGTH]):
         return "declared equivalent"
     return "finished earlier"
-
-
-def _matching(flag: str, patterns: Sequence[str], nodes: list[Node]) -> list[Node]:
-    found: dict[Node, None] = {}
-    for pattern in patterns:
-        try:
-            search = re.compile(pattern).search
-        except re.error as error:
-            raise InputError(f"{flag} takes a regular expression, and {pattern!r} is not one: {error}") from None
-        matches = [node for node in nodes if search(node.name)]
-        if not matches:
-            names = list(dict.fromkeys(node.name for node in nodes))[:50]
-            raise InputError(f"{flag} {pattern!r} matches no step; {suggest(pattern, names)}")
-        found |= dict.fromkeys(matches)
-    return list(found)
-
-
-def _with_inputs(targets: list[Node], nodes: list[Node]) -> list[Node]:
-    reached = set(targets)
-    for node in reversed(nodes):
-        if node in reached:
-            reached.update(node.needs)
-    return [node for node in nodes if node in reached]
-
-
-def _forced(named: list[Node], nodes: list[Node]) -> dict[Node, str]:
-    forced = dict.fromkeys(named, "forced")
-    for node in nodes if named else ():
-        if cause := next((other for other in node.keyed_on if other in forced), None):
-            forced.setdefault(node, f"input {cause.name} is forced")
-    return forced

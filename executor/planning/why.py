@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 from executor.graph import Node
 from executor.identity.equivalence import KEY_LENGTH
@@ -18,8 +19,8 @@ _MOST_COUNTED = 50
 _MOST_CANDIDATES = 200
 
 
-def explain(plan: Plan) -> None:
-    fresh = [entry for entry in plan.entries.values() if entry.state == "todo" and not entry.reason]
+def explain(plan: Plan, entries: Iterable[Entry]) -> None:
+    fresh = [entry for entry in entries if entry.state == "todo" and not entry.reason]
     earlier = _earlier_runs(plan, [entry.node for entry in fresh if entry.node.step.override_output_path is None])
     causes = []
     for entry in fresh:
@@ -40,6 +41,10 @@ def _compare(entry: Entry, now: Recipe, candidates: dict[str, State]) -> bool:
     waiting = {other.key for other in entry.node.keyed_on if now.inputs.get(other.key, UNDER_WAY) == UNDER_WAY}
     if changes and all(change.moves_input and any(key in (change.new or "") for key in waiting) for change in changes):
         return False
+    advise = getattr(entry.node.config, "advise", None)
+    if advice := advise and advise({change.field for change in changes}, path):
+        entry.hints.append(advice)
+        return True
     entry.hints += _hints(entry.node, changes)
     old, new = path[-KEY_LENGTH:], entry.node.digest[:KEY_LENGTH]
     if entry.node.key.endswith(new) and (candidates[path].result or candidates[path].checkpoint):

@@ -8,6 +8,7 @@ from infra import InputError
 from infra.errors import require_format
 
 META = ".stepstone"
+SUMMARY_FILE = "summary.txt"
 FORMAT = 1
 
 

@@ -1,18 +1,20 @@
-"""Record what the user has decided about finished steps: to accept them, to adopt them, or to redo them."""
+"""Record what the user has decided about steps: to accept them, adopt them, redo them, or branch from them."""
 
 import contextlib
 import time
+from collections.abc import Iterable
 from functools import partial
 
 from executor.planning.plan import Entry, Plan
 from executor.records.clearing import own_files
+from executor.records.holds import hold
 from executor.records.state import Result, State, new_id, update_state
 from infra import InputError, machine
 from infra.storage import read_each, store_for
 
 
-def record_acceptances(plan: Plan) -> None:
-    for entry in plan.entries.values():
+def record_acceptances(plan: Plan, entries: Iterable[Entry]) -> None:
+    for entry in entries:
         stored = entry.stored
         if entry.to_run:
             continue
@@ -25,7 +27,7 @@ def record_acceptances(plan: Plan) -> None:
                 _record(plan, entry)
 
 
-def record_forces(plan: Plan) -> None:
+def record_forces(entries: Iterable[Entry]) -> None:
     """Before any work, so that a run which is cut short leaves no dependent looking current."""
 
     def mark(result_id: str, state: State | None) -> State | None:
@@ -35,7 +37,7 @@ def record_forces(plan: Plan) -> None:
         return state
 
     results = {}
-    for entry in plan.entries.values():
+    for entry in entries:
         if entry.to_run and entry.redo and (stored := entry.stored):
             if stored.pinned and (stored.result or stored.checkpoint):
                 raise InputError(
@@ -44,6 +46,15 @@ def record_forces(plan: Plan) -> None:
             if stored.result:
                 results[entry.node.path] = stored.result.id
     read_each(lambda path: update_state(path, partial(mark, results[path])), results)
+
+
+def record_holds(entries: Iterable[Entry]) -> None:
+    """Also for a step that this run leaves out: its parent may be about to pass the checkpoint that it will need."""
+    for entry in entries:
+        if entry.state != "cached" and hasattr(entry.node.config, "starts_from"):
+            for path, checkpoint in entry.node.config.starts_from().items():
+                with contextlib.suppress(PermissionError):  # Then we cannot prune it either.
+                    hold(path, checkpoint, entry.node.key)
 
 
 def _record(plan: Plan, entry: Entry) -> None:

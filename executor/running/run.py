@@ -3,41 +3,82 @@
 import contextlib
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 
 from executor.backends import Backend
 from executor.backends.local import LocalBackend
 from executor.display.progress import open_reporter
 from executor.flags import Flags
-from executor.planning.plan import Plan
+from executor.graph import Node
+from executor.planning.plan import Entry, Plan
+from executor.planning.why import explain
 from executor.records import layout
 from executor.records.lease import lease_seconds
 from executor.running.context import Context
-from executor.running.decisions import record_forces
+from executor.running.decisions import record_acceptances, record_forces, record_holds
 from executor.running.preflight import check_hardware, check_inputs, check_regions, pickle_call
 from executor.running.scheduler import Scheduler
+from infra import InputError
 from infra.storage import probe
 
 
-def run_plan(plan: Plan, flags: Flags, before_work: Callable[[], None]) -> bool:
+def run_plan(plan: Plan, flags: Flags, record_run: Callable[[], None]) -> bool:
     """Leaves each step's final state in its entry. Returns whether the run was interrupted."""
-    nodes = [node for node, entry in plan.entries.items() if entry.to_run]
+    entries = list(plan.entries.values())
     lease_seconds()
-    calls = {node: pickle_call(node) for node in nodes}
-    sources = plan.graph.code.sources()
-    check_regions(nodes)
+    calls, sources = _pickled(entries), plan.graph.code.sources()
     with contextlib.closing(_open_backend(flags)) as backend:
-        check_hardware(nodes, backend)
-        check_inputs(nodes)
+        _check(list(calls), backend)
         probe(f"{plan.graph.prefix}/{layout.META}")
-        record_forces(plan)
-        before_work()
-        with open_reporter(len(nodes)) as reporter:
+        record_forces(entries)
+        record_holds(entries)
+        record_run()
+        with open_reporter(len(calls)) as reporter:
             context = Context(plan, backend, reporter, calls, sources, flags.strict, flags.force_run_failed)
             context.provenance  # noqa: B018 (taken now, before anybody edits or commits)
             with _stop_on_signals(context):
-                Scheduler(context, flags.max_concurrent).run()
+                Scheduler(context, flags.max_concurrent).run(lambda: _extend(context, record_run))
     return context.stopping.is_set()
+
+
+def _pickled(entries: list[Entry]) -> dict[Node, bytes]:
+    return {entry.node: pickle_call(entry.node) for entry in entries if entry.to_run}
+
+
+def _check(nodes: list[Node], backend: Backend) -> None:
+    check_regions(nodes)
+    check_hardware(nodes, backend)
+    check_inputs(nodes)
+
+
+def _extend(context: Context, record_run: Callable[[], None]) -> list[Entry]:
+    """The steps that searches have now asked for. If anything is wrong with them, the work under way still goes on."""
+    plan, entries = context.plan, []
+    try:
+        if not (entries := plan.grow()):
+            return []
+        explain(plan, entries)
+        if context.strict and any(entry.drift and not entry.accept for entry in entries):
+            raise InputError("a search has come to a step with drift, which --strict forbids")
+        context.calls |= (calls := _pickled(entries))
+        _check(list(calls), context.backend)
+        record_acceptances(plan, entries)
+        record_forces(entries)
+        record_holds(entries)
+        record_run()
+    except Exception as error:
+        expected = isinstance(error, InputError | OSError)
+        plan.halted = plan.mask(str(error) if expected else f"a search raised {error!r}")
+        for line in [f"error: {plan.halted}"] if expected else plan.mask(traceback.format_exc()).splitlines():
+            context.reporter.say(line)
+        for entry in entries:
+            if entry.to_run:
+                entry.state, entry.reason = "blocked", plan.halted
+        return []
+    for entry in entries:
+        context.reporter.planned(entry)
+    return entries
 
 
 def _open_backend(flags: Flags) -> Backend:

@@ -1,14 +1,16 @@
 """Start each step when its inputs are finished and there is room for it. Each step under way has a thread."""
 
+import math
 import queue
 import threading
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from executor.backends import Ticket
 from executor.graph import Node
+from executor.planning.plan import Entry
 from executor.running.claim import Again, Busy, Claim, Settled, Verdict
 from executor.running.context import Context
 from infra import InputError, ResourceConfig
@@ -17,7 +19,7 @@ from infra import InputError, ResourceConfig
 class Scheduler:
     def __init__(self, context: Context, max_concurrent: int | None) -> None:
         self._context, self._entries = context, context.plan.entries
-        self._slots = max_concurrent or len(self._entries)
+        self._slots = max_concurrent or math.inf
         self._claims: dict[Node, Claim] = {}  # The steps that are not yet settled.
         self._blockers: dict[Node, set[Node]] = {}
         self._dependents: dict[Node, list[Node]] = defaultdict(list)
@@ -26,11 +28,9 @@ class Scheduler:
         self._threads = 0
         self._verdicts: queue.SimpleQueue[tuple[Node, Verdict]] = queue.SimpleQueue()
 
-    def run(self) -> None:
-        for node, entry in self._entries.items():
-            if entry.to_run:
-                self._claims[node] = Claim(self._context, entry)
-                self._enqueue(node, [other for other in node.needs if other in self._claims])
+    def run(self, extend: Callable[[], Iterable[Entry]]) -> None:
+        """`extend` gives the steps that have become known. A search takes no slot, so it never holds one up."""
+        self._admit(self._entries.values())
         while self._threads or (self._claims and not self._context.stopping.is_set()):
             self._launch()
             try:
@@ -40,6 +40,13 @@ class Scheduler:
             self._threads -= 1
             self._working.discard(node)
             self._follow(node, verdict)
+            self._admit(extend())
+
+    def _admit(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if entry.to_run:
+                self._claims[entry.node] = Claim(self._context, entry)
+                self._enqueue(entry.node, [other for other in entry.node.needs if other in self._claims])
 
     def _enqueue(self, node: Node, blockers: list[Node]) -> None:
         self._blockers[node] = set(blockers)

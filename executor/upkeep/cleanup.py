@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from executor.identity.equivalence import KEY_LENGTH
 from executor.records import layout
 from executor.records.clearing import begin_clearing, finish_clearing, own_files
+from executor.records.holds import holders
 from executor.records.lease import Lease, LeaseLost, Vigil
 from executor.records.readers import Readers
 from executor.records.runs import read_runs
@@ -39,7 +40,7 @@ class Garbage:
 
 def find_garbage(inventory: Inventory, choice: Choice) -> list[Garbage]:
     """With no choice: what was set aside, and abandoned attempts. With one: the steps that it names, and only those."""
-    referenced = {key for run in read_runs(inventory.prefix) for key in run["steps"]}
+    referenced = {step["key"] for run in read_runs(inventory.prefix) for step in run["steps"]}
     if choice:
         steps = [
             step
@@ -63,6 +64,7 @@ def find_garbage(inventory: Inventory, choice: Choice) -> list[Garbage]:
         found.append(
             Garbage("selected" if choice else "abandoned", step.path, sizes[step.path], step.status, kept, step)
         )
+    _keep_parents(found, inventory, referenced)
     return found
 
 
@@ -74,6 +76,18 @@ def delete(prefix: str, garbage: Garbage) -> None:
         store = store_for(garbage.path)
         store.delete_folder(f"{garbage.path}/files")  # Its description goes last, so a crash leaves it recognisable.
         store.delete_folder(garbage.path)
+
+
+def _keep_parents(found: list[Garbage], inventory: Inventory, referenced: set[str]) -> None:
+    """A step stays for as long as a branch of it does, or is yet to run."""
+    going = {garbage.step.key: garbage for garbage in found if garbage.step and not garbage.kept}
+    branches = read_each(lambda key: holders(going[key].path), going)
+    removed = {step.key for step in inventory.steps if step.status == "removed"}
+    staying = ({step.key for step in inventory.steps} | referenced) - removed - going.keys()
+    while held := {key: branch for key in going for branch in branches[key] if branch in staying}:
+        for key, branch in held.items():
+            going.pop(key).kept = f"{branch} starts from its checkpoint"
+            staying.add(key)
 
 
 def _is_abandoned(step: Stored, referenced: set[str]) -> bool:

@@ -1,0 +1,41 @@
+"""Which steps the command line singles out."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from infra import InputError
+from infra.errors import suggest
+
+
+class Patterns:
+    """The regular expressions given to one flag. Call it with a step's name."""
+
+    def __init__(self, flag: str, patterns: Sequence[str]) -> None:
+        self._flag = flag
+        try:
+            self._patterns = [re.compile(pattern) for pattern in patterns]
+        except re.error as error:
+            raise InputError(f"{flag} takes a regular expression, and {error.pattern!r} is not one: {error}") from None
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def __call__(self, name: str) -> bool:
+        return bool(self._patterns) and any(pattern.search(name) for pattern in self._patterns)
+
+    def check(self, names: Sequence[str]) -> None:
+        for each in self._patterns:
+            if not any(map(each.search, names)):
+                remedy = suggest(each.pattern, list(dict.fromkeys(names))[:50])
+                raise InputError(f"{self._flag} {each.pattern!r} matches no step; {remedy}")
+
+
+class Selection(NamedTuple):
+    run_only: Patterns
+    force: Patterns
+    accept: Patterns
+
+    @classmethod
+    def of(cls, run_only: Sequence[str], force: Sequence[str], accept: Sequence[str]) -> "Selection":
+        return cls(Patterns("--run-only", run_only), Patterns("--force", force), Patterns("--accept", accept))

@@ -1,0 +1,81 @@
+"""Steps that are chosen by the results of other steps."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from executor.step import ExecutorStep, PathMarker, substitute
+from infra import InputError
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What a search gets back for a step that it yielded."""
+
+    step: ExecutorStep
+    path: str
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The step that a search has chosen, with what to tell the user after every run."""
+
+    step: ExecutorStep
+    summary: str = ""
+    warnings: Sequence[str] = ()
+
+
+Deciding = Generator[Any, Any, ExecutorStep | Decision]
+
+
+class SearchStep(ExecutorStep):
+    """It has no folder, and stands for the step that its `fn` chooses."""
+
+
+def search_step(name: str, decide: Callable[[], Deciding], description: str | None = None) -> ExecutorStep:
+    """A step that stands for another, which `decide` chooses. What depends on it hashes as if it named that other.
+
+    `decide` is a generator function. It yields a step, or a list or dict of steps, and gets the same back with a
+    `Finished` for each. It returns a step or a `Decision`. It runs in the driver, at every planning, so it should be
+    quick and depend on nothing but the results that it reads.
+    """
+    return SearchStep(name, decide, None, description)  # type: ignore[arg-type]
+
+
+class Search:
+    """How far one search has come."""
+
+    def __init__(self, step: ExecutorStep) -> None:
+        self.step = step
+        self.trials: list[ExecutorStep] = []  # All that it has yielded.
+        self.inputs: list[ExecutorStep] = []  # What it waits for, and in the end what it chose.
+        self.decision: Decision | None = None
+        self._request: Any = None
+        decide: Any = step.fn
+        self._course: Deciding = decide()
+        if not isinstance(self._course, Generator):
+            raise InputError("a search's function must yield the steps that it waits for; this one has no yield")
+        self._send(None)
+
+    def resume(self, finished: Callable[[Any], Finished]) -> None:
+        try:
+            self._send(substitute(self._request, finished))
+        except InputError as error:
+            raise InputError(f"step {self.step.name!r}: {error}") from None
+
+    def _send(self, answer: Any) -> None:
+        try:
+            self._request = self._course.send(answer)
+        except StopIteration as end:
+            decision = end.value if isinstance(end.value, Decision) else Decision(end.value)
+            if not isinstance(decision.step, ExecutorStep):
+                raise InputError(f"a search returns the step that it chose, not {decision.step!r:.80}") from None
+            self.decision, self.inputs = decision, [decision.step]
+            return
+        found: list[PathMarker] = []
+        substitute(self._request, found.append)
+        self.inputs = [each for each in found if isinstance(each, ExecutorStep)]
+        if not found or len(self.inputs) < len(found):
+            raise InputError(f"a search yields a step, or a list or dict of steps, not {self._request!r:.80}")
+        self.trials += self.inputs

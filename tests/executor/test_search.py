@@ -1,0 +1,139 @@
+"""Steps that are chosen by results, seen by what ran."""
+
+import pytest
+
+from tests.support.project import output
+
+COUNTING = """
+def count():
+    for number in range(1, 99):
+        trial = yield step(f"try/{number}", data, value=number)
+        if int(read(trial.path, "value").split("(")[1].split(",")[0]) >= int(os.environ.get("ENOUGH", 3)):
+            return Decision(step("try/2", data, value=2), f"tried {number}", ["mind the edge"])
+
+data = step("data")
+best = search_step("search", count)
+executor_main([step("after", best, step("other"))])
+"""
+
+
+def test_one_at_a_time_it_runs_to_the_end_and_what_follows_hashes_the_winner(anywhere):
+    anywhere.write(COUNTING)
+    plan = anywhere.plan()
+    assert plan.states == dict.fromkeys(["data", "try/1", "other", "search", "after"], "todo")
+    assert (plan["after"]["output_path"], plan["after"]["reason"]) == (None, "its path waits for search")
+    run = anywhere.run("--max-concurrent", 1)
+    assert anywhere.ran() == ["after", "data", "other", "try/1", "try/2", "try/3"]
+    assert output(run["after"]) == "after(0,try/2(2,data(0)),other(0))"
+    assert (run["search"]["state"], run["search"]["output_path"]) == ("done", run["try/2"]["output_path"])
+
+    longer = anywhere.run(ENOUGH="4")
+    assert (anywhere.ran(), longer["after"]["state"]) == (["try/4"], "cached")
+    assert "tried 4\nWARNING: mind the edge" in longer.text
+    anywhere.write("executor_main([step('after', step('try/2', step('data'), value=2), step('other'))])")
+    assert set(anywhere.plan().states.values()) == {"cached"}
+
+
+def test_a_killed_search_repeats_no_finished_trial(project):
+    project.write(COUNTING)
+    (project.folder / "hold-try").mkdir()
+    project.start_held("try/3").kill_everything()
+    assert project.ran() == ["data", "other", "try/1", "try/2", "try/3"]
+    assert project.plan().states.items() >= {"try/2": "cached", "try/3": "resume", "search": "todo"}.items()
+    project.let_go("try/3")
+    project.run()
+    assert project.ran() == ["after", "try/3"]
+    assert set(project.run().states.values()) == {"cached"}
+
+
+def test_a_search_waits_for_no_step_but_its_own(project):
+    project.write(COUNTING)
+    run = project.start_held("other")
+    run.until("done      try/3")
+    project.let_go("other")
+    assert run.finish()["after"]["state"] == "done"
+
+
+def test_force_reaches_the_trials_that_are_not_known_yet(project):
+    project.write(COUNTING)
+    project.run(), project.ran()
+    project.run("--force", "try/1")
+    assert project.ran() == ["try/1"]
+    project.run("--force", "data")
+    assert project.ran() == ["after", "data", "try/1", "try/2", "try/3"]
+
+
+def test_run_only_takes_a_trial_or_a_whole_search(project):
+    project.write(COUNTING)
+    assert project.run("--run-only", "try/1").states.items() >= {"try/2": "unneeded", "search": "unneeded"}.items()
+    project.run("--run-only", "search")
+    assert project.ran() == ["data", "try/1", "try/2", "try/3"]
+
+
+def test_an_input_that_was_cleaned_up_is_not_redone_for_a_step_that_turns_out_cached(project):
+    project.write(COUNTING)
+    project.run(), project.ran()
+    assert not project.stepstone("gc", "--unreferenced").json["items"]
+    project.stepstone("gc", "--name", "^other", "--delete")
+    project.run(ENOUGH="4")
+    assert project.ran() == ["try/4"]
+
+
+def test_a_failed_trial_blocks_the_search_and_what_follows(project):
+    project.write(COUNTING)
+    (project.folder / "fail-try").mkdir()
+    (project.folder / "fail-try/2").touch()
+    run = project.run(status=1)
+    assert [(run[name]["state"], run[name]["reason"]) for name in ("search", "after")] == [
+        ("blocked", "try/2 failed")
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("yield 'text'", "a search yields a step"),
+        ("return None", "a search returns the step that it chose"),
+        ("yield step('../outside')", "stays inside the prefix"),
+        ("yield step('loop', best)", "cannot form a cycle"),
+        ("yield step('large', resources=ResourceConfig.with_tpu('v5p-8'))", "this machine has no TPU"),
+    ],
+)
+def test_a_search_that_goes_wrong_lets_other_work_finish(project, second, message):
+    project.write(f"""
+        def decide():
+            yield step("first")
+            {second}
+        best = search_step("search", decide)
+        executor_main([step("after", best), step("long")])
+    """)
+    run = project.start_held("long")
+    run.until(message)
+    project.let_go("long")
+    assert (
+        run.finish(1).states.items()
+        >= {"first": "done", "long": "done", "search": "blocked", "after": "blocked"}.items()
+    )
+
+
+def test_a_step_that_a_branch_starts_from_outlives_gc_for_as_long_as_the_branch(project):
+    project.write("""
+        @dataclass(frozen=True)
+        class Twig:
+            parent: str
+            def starts_from(self):
+                return {self.parent: 7}
+
+        def tell(config):
+            write(config, "value", str(current_attempt().held_checkpoints()))
+
+        parent = step("parent", fn=tell)
+        executor_main([ExecutorStep("twig", print, Twig(parent))])
+    """)
+    assert output(project.run("--run-only", "parent")["parent"]) == "{7}"
+    for _ in ("before the branch has run", "and after"):
+        (item,) = project.stepstone("gc", "--name", "parent", "--delete").json["items"]
+        assert "starts from its checkpoint" in item["kept"]
+        assert project.run()["parent"]["state"] == "cached"
+    assert [item["kept"] for item in project.stepstone("gc", "--name", ".", "--delete").json["items"]] == [None, None]
