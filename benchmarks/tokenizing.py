@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 
 from executor.display.table import columns
 from steps import Component, Mixture
-from steps.core.data import TrainingData
+from steps.core.data import Cut, TrainingData
 
 PREPARE = """
 from executor import executor_main
@@ -70,7 +70,9 @@ def with_library(corpus: Path, tokenizer: Path, method: str) -> float:
 
 def first_batch_seconds(cache: Path, step: int) -> float:
     mixture = Mixture(components={name: Component(tokens=str(cache)) for name in "abc"})
-    return min(timeit.repeat(lambda: TrainingData(mixture, 4096, 512, 0).batch(step, range(512)), number=1, repeat=20))
+    return min(
+        timeit.repeat(lambda: TrainingData(mixture, Cut(4096), 512, 0).batch([step], range(512)), number=1, repeat=20)
+    )
 
 
 def main(folder: Path, rounds: int) -> None:

@@ -2,102 +2,139 @@
 
 import json
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from executor import ExecutorStep, IdentityConfig, InputError, runtime_field, this_output_path, unwrap_versioned_value
+from executor import ExecutorStep, IdentityConfig, runtime_field, this_output_path
 from executor.display.table import columns
-from executor.main import SUMMARY_FILE
+from executor.records.layout import SUMMARY_FILE
 from infra.storage import store_for
 from infra.units import format_count
-from steps.core.config import TrainConfig
+from steps.core import saved_run
 from steps.core.mixture import Mixture
+from steps.runs import Runs, after_searches, by_label, config_of, require_held_out, scored_alike
 
 FORMAT = 1
 _UNIGRAM_SAMPLE_TOKENS = 2**24  # From each component.
+_MEASURES = {"loss": "loss", "bits_per_byte": "bpb"}
+_UNITS = {"loss": "nats", "bits_per_byte": "bits per byte"}
+
+Arm = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class CompareConfig(IdentityConfig):
-    runs: Mapping[str, Any]
+    runs: Mapping[str, list[Any]]
     data: Mixture
     output_path: str = runtime_field(default=this_output_path())
 
 
-def compare_step(name: str, runs: Mapping[str, ExecutorStep]) -> ExecutorStep:
-    """Leaves a table of the runs' held-out losses, by label, in `summary.txt` and `comparison.json`."""
-    if (
-        not isinstance(runs, Mapping)
-        or not runs
-        or not all(isinstance(getattr(run, "config", None), TrainConfig) for run in runs.values())
-    ):
-        raise InputError(f"compare_step takes training steps by label, such as {{'small': small_run}}, not {runs!r}")
-    mixtures = {label: unwrap_versioned_value(run.config.data) for label, run in sorted(runs.items())}
-    if lacking := [label for label, mixture in mixtures.items() if not mixture.validation]:
-        raise InputError(
-            f"runs are compared on held-out text, and {lacking[0]!r} has none; add validation to its Mixture"
-        )
-    return ExecutorStep(name, _compare, CompareConfig(dict(runs), next(iter(mixtures.values()))), version=1)
+@after_searches
+def compare_step(name: str, runs: Runs) -> ExecutorStep:
+    """Leaves the held-out losses by label, in `summary.txt` and `comparison.json`. A list of runs is an arm's seeds."""
+    groups = by_label(runs, "compare_step")
+    for label, group in groups.items():
+        for run in group:
+            require_held_out(config_of(run, "compare_step"), label)
+    data = config_of(groups[min(groups)][0], "compare_step").data
+    return ExecutorStep(name, _compare, CompareConfig(groups, data), version=1)
 
 
 def _compare(config: CompareConfig) -> None:
-    from steps.core import saved_run
-
-    results = {label: saved_run.read(path) or {} for label, path in sorted(config.runs.items())}
-    arms = {label: _arm(result) for label, result in results.items()}
-    first = next(iter(results.values()))
-    unigram = _unigram(config.data, first["training"]["steps"], **first["held_out"])
-    rows: list[tuple[str, ...]] = [("run", "held-out loss", "bits/byte", "tokens", "FLOPs", "parameters")]
-    for label, arm in arms.items():
-        scores = (arm["outcome"], "") if arm["loss"] is None else _scores(arm)
-        rows.append((label, *scores, *(format_count(arm[figure]) for figure in ("tokens", "flops", "parameters"))))
-    rows.append(("unigram model", *_scores(unigram), "", "", ""))
-    store = store_for(config.output_path)
-    store.write(
-        f"{config.output_path}/comparison.json",
-        json.dumps({"format": FORMAT, "runs": arms, "unigram": unigram}, indent=1).encode(),
-    )
-    store.write(
-        f"{config.output_path}/{SUMMARY_FILE}", "\n".join([*columns(rows), "", *_verdict(arms, results), ""]).encode()
-    )
-
-
-def _scores(arm: dict[str, Any]) -> tuple[str, ...]:
-    return tuple("" if arm[name] is None else f"{arm[name]:.4f}" for name in ("loss", "bits_per_byte"))
-
-
-def _arm(result: dict[str, Any]) -> dict[str, Any]:
-    prefix = "eval" if "eval/loss" in result else "eval_ema"
-    finished = result["outcome"] == "success"
-    loss, bits = (result.get(f"{prefix}/{name}") if finished else None for name in ("loss", "bpb"))
-    return {"outcome": result["outcome"], "loss": loss, "bits_per_byte": bits, **result["training"]}
-
-
-def _verdict(arms: dict[str, dict[str, Any]], results: dict[str, dict[str, Any]]) -> list[str]:
-    scored = {label: arm for label, arm in arms.items() if arm["loss"] is not None}
-    measure = "bits_per_byte" if all(arm["bits_per_byte"] for arm in scored.values()) else "loss"
-    ranked = sorted((arm[measure], label) for label, arm in scored.items())
-    lines = [f"WARNING: {label} has {arm['outcome']}." for label, arm in arms.items() if arm["outcome"] != "success"]
-    texts = {
-        json.dumps([results[label][key] for key in ("held_out", "held_out_sets")], sort_keys=True) for label in scored
+    results = {
+        label: [saved_run.read(path) or {} for path in dict.fromkeys(paths)]
+        for label, paths in sorted(config.runs.items())
     }
-    if len(texts) > 1:
-        lines.append("WARNING: the runs were evaluated on different text, so their scores do not compare.")
-    elif len(ranked) > 1:
-        (best, winner), (second, runner_up) = ranked[:2]
-        unit = "nats" if measure == "loss" else "bits per byte"
-        lines.append(f"{winner} is ahead of {runner_up} by {second - best:.4f} {unit}.")
-    return [*lines, "One seed at this size settles nothing: another seed could reverse the order."]
+    arms, first = {label: _arm(each) for label, each in results.items()}, next(iter(results.values()))[0]
+    unigram = _unigram(config.data, first["training"]["steps"], **first["held_out"])
+    alike = scored_alike(each for group in results.values() for each in group if each["outcome"] == "success")
+    lead = _lead(arms) if alike else None
+    comparison = {"format": FORMAT, "runs": arms, "unigram": unigram, "lead": lead}
+    summary = "\n".join([*_table(arms, unigram), "", *_warnings(arms, alike), *_verdict(lead), ""])
+    for name, text in (("comparison.json", json.dumps(comparison, indent=1)), (SUMMARY_FILE, summary)):
+        store_for(config.output_path).write(f"{config.output_path}/{name}", text.encode())
 
 
-def _unigram(data: Mixture, steps: int, sequences: int | None, seq_len: int) -> dict[str, Any]:
+def _arm(results: list[dict[str, Any]]) -> Arm:
+    """Means over its seeds. If any diverged it has no score, since the others alone would flatter it."""
+    seeds = []
+    for result in results:
+        prefix, finished = "eval" if "eval/loss" in result else "eval_ema", result["outcome"] == "success"
+        scores = {ours: result.get(f"{prefix}/{key}") if finished else None for ours, key in _MEASURES.items()}
+        seeds.append({"seed": result["seed"], "outcome": result["outcome"], **scores})
+    outcome = next((seed["outcome"] for seed in seeds if seed["outcome"] != "success"), "success")
+    by_measure = {measure: [seed[measure] for seed in seeds] for measure in _MEASURES}
+    means = {measure: None if None in values else statistics.fmean(values) for measure, values in by_measure.items()}
+    return {"outcome": outcome, **means, **results[0]["training"], "seeds": seeds}
+
+
+def _standard_error(arm: Arm, measure: str) -> float:
+    return statistics.stdev(seed[measure] for seed in arm["seeds"]) / math.sqrt(len(arm["seeds"]))
+
+
+def _lead(arms: dict[str, Arm]) -> dict[str, Any] | None:
+    """Of the best arm over the next, with Welch's 95% interval where both have several seeds."""
+    scored = {label: arm for label, arm in arms.items() if arm["loss"] is not None}
+    if len(scored) < 2:
+        return None
+    measure = "bits_per_byte" if all(arm["bits_per_byte"] for arm in scored.values()) else "loss"
+    best, second = sorted(scored, key=lambda label: scored[label][measure])[:2]
+    pair, margin = (arms[best], arms[second]), None
+    if all(len(arm["seeds"]) > 1 for arm in pair):
+        from scipy.special import stdtrit
+
+        variances = [(_standard_error(arm, measure) ** 2, len(arm["seeds"]) - 1) for arm in pair]
+        if total := sum(variance for variance, _ in variances):
+            freedom = total**2 / sum(variance**2 / degrees for variance, degrees in variances)
+            margin = float(stdtrit(freedom, 0.975)) * math.sqrt(total)
+    return {"of": best, "over": second, "measure": measure, "by": pair[1][measure] - pair[0][measure], "margin": margin}
+
+
+def _table(arms: dict[str, Arm], unigram: Arm) -> list[str]:
+    def score(arm: Arm, measure: str) -> str:
+        if arm[measure] is None:
+            return arm["outcome"] if measure == "loss" else ""
+        return f"{arm[measure]:.4f}" + (f" ± {_standard_error(arm, measure):.4f}" if arm.get("seeds", [])[1:] else "")
+
+    rows: list[tuple[str, ...]] = [("run", "held-out loss", "bits/byte", "tokens", "FLOPs", "parameters", "seeds")]
+    for label, arm in arms.items():
+        sizes = (format_count(arm[figure]) for figure in ("tokens", "flops", "parameters"))
+        rows.append((label, *(score(arm, measure) for measure in _MEASURES), *sizes, str(len(arm["seeds"]))))
+    rows.append(("unigram model", *(score(unigram, measure) for measure in _MEASURES), "", "", "", ""))
+    if any(len(arm["seeds"]) > 1 for arm in arms.values()):
+        return [*columns(rows), "Means over seeds, ± their standard error."]
+    return columns([row[:-1] for row in rows])
+
+
+def _warnings(arms: dict[str, Arm], alike: bool) -> list[str]:
+    lines = [] if alike else ["WARNING: the runs were evaluated on different text, so their scores do not compare."]
+    for label, arm in arms.items():
+        for seed in arm["seeds"]:
+            if seed["outcome"] != "success":
+                lines.append(f"WARNING: {label} has {seed['outcome']}, with seed {seed['seed']}.")
+    return lines
+
+
+def _verdict(lead: dict[str, Any] | None) -> list[str]:
+    if lead is None:
+        return []
+    ahead, unit = f"{lead['of']} is ahead of {lead['over']} by {lead['by']:.4f}", _UNITS[lead["measure"]]
+    if lead["margin"] is None:
+        return [f"{ahead} {unit}.", "One seed at this size settles nothing: another seed could reverse the order."]
+    noise = "within noise: more seeds could reverse the order" if lead["by"] <= lead["margin"] else "beyond seed noise"
+    return [f"{ahead} ± {lead['margin']:.4f} {unit} (95% interval).", f"That is {noise}."]
+
+
+def _unigram(data: Mixture, steps: int, sequences: int | None, seq_len: int, overlap: int) -> dict[str, Any]:
     """Each token at its frequency in the training mixture, scored on the runs' own held-out sequences."""
     import numpy as np
 
-    from steps.core.data import held_out_windows, read_batch
+    from steps.core.data import Cut, held_out_windows, read_batch
     from steps.core.token_cache import TokenCache
 
+    cut = Cut(seq_len, overlap)
     frequencies: Any = 0
     for name, share in data.shares(steps).items():
         cache = TokenCache(data.components[name].tokens)
@@ -106,7 +143,7 @@ def _unigram(data: Mixture, steps: int, sequences: int | None, seq_len: int) -> 
     surprise, nats, tokens, size = -np.log(frequencies / frequencies.sum()), 0.0, 0, 0
     for _, path in sorted(data.validation.items()):
         cache = TokenCache(path)
-        batch = read_batch(held_out_windows(cache, seq_len, sequences), seq_len)
+        batch = read_batch(held_out_windows(cache, cut, sequences), cut)
         targets = batch.targets[batch.scored > 0]
         nats, tokens, size = (
             nats + surprise[targets].sum(),

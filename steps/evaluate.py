@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from executor import ExecutorStep, IdentityConfig, InputError, runtime_field, this_output_path, unwrap_versioned_value
+from executor import ExecutorStep, IdentityConfig, InputError, runtime_field, this_output_path
 from executor.display.table import columns
-from executor.main import SUMMARY_FILE
+from executor.records.layout import SUMMARY_FILE
 from infra import ResourceConfig
 from infra.storage import store_for
 from steps.core.config import EvalConfig, TrainConfig
 from steps.core.mixture import Mixture, check_tokens
+from steps.runs import after_searches, config_of
 from steps.train import join_gang
 
 FORMAT = 1
@@ -31,6 +32,7 @@ class EvaluateConfig(IdentityConfig):
             check_tokens(name, tokens)
 
 
+@after_searches
 def evaluate_step(
     name: str,
     run: ExecutorStep,
@@ -40,14 +42,14 @@ def evaluate_step(
     resources: ResourceConfig | None = None,
 ) -> ExecutorStep:
     """Score the final weights on all of each set, or on `max_sequences` of it, by default on the run's hardware."""
-    if not isinstance(config := unwrap_versioned_value(getattr(run, "config", None)), TrainConfig):
-        raise InputError(f"evaluate_step takes a training step, not {run!r}")
+    config = config_of(run, "evaluate_step")
     if not isinstance(sets, Mapping) or not sets:
         raise InputError(f"evaluate_step takes tokens by name, such as {{'test': test_tokens}}, not {sets!r}")
     trained_as = replace(
         config,
         data=Mixture(components={}),
         initial_weights=None,
+        branch=None,
         eval=EvalConfig(eval_batch_size=1, max_eval_batches=max_sequences),
         resources=resources or config.resources,
     )

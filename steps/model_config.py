@@ -1,10 +1,10 @@
 """The shape of a model, and what follows from it by arithmetic. No JAX here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from infra import IdentityConfig, InputError
-from infra.errors import require_choice, require_int, require_number
+from infra.errors import require_choice, require_int, require_number, require_type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +18,22 @@ class Llama3Scaling(IdentityConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RelativePositions(IdentityConfig):
+    """As in Transformer-XL: a query also scores a projection of sinusoids of the distance to each key."""
+
+    frequencies: int = 128  # Sines and cosines together. Their periods run from 2 to `max_period`.
+    max_period: int = 1024
+
+    def check_config(self) -> None:
+        require_int("max_period", self.max_period, minimum=2)
+        require_int("frequencies", self.frequencies, minimum=4)
+        if self.frequencies % 2:
+            raise InputError(f"frequencies come as sine and cosine, so not {self.frequencies}; use an even number")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig(IdentityConfig):
-    """A pre-norm decoder with RMSNorm, RoPE and SwiGLU. With `num_experts` each feed-forward layer is routed."""
+    """A decoder, by default pre-norm with RMSNorm, RoPE and SwiGLU. With `num_experts` its FFNs are routed."""
 
     vocab_size: int
     hidden_dim: int
@@ -37,9 +51,17 @@ class ModelConfig(IdentityConfig):
     rope_scaling: Llama3Scaling | None = None
     norm_eps: float = 1e-5
     initializer_std: float = 0.02
-    initializer: str = (
-        "truncated"  # At three deviations; "megatron" is not, and has residual outputs at std/√(2·layers).
-    )
+    # Truncated at three deviations; "megatron" is not, and has residual outputs at std/√(2·layers).
+    initializer: str = "truncated"
+
+    norm: str = "rms"  # Or "layer".
+    norm_placement: str = "pre"  # Before each branch and at the end; or "post", after each sum.
+    embedding_norm: bool = False
+    activation: str = "swiglu"  # Or "relu".
+    bias: bool = False  # On queries, attention's output, the FFN and the output layer.
+    relative_positions: RelativePositions | None = None  # In place of RoPE.
+    residual_alpha: float | str | None = None  # √(1-α)·x + √α·f(x). "mean" is 1/(1+n) for the n-th branch, from 0.
+    unit_scale: bool = False  # See `steps.core.unit_scaling`.
 
     num_experts: int = 0
     num_experts_per_token: int = 2
@@ -65,18 +87,28 @@ class ModelConfig(IdentityConfig):
     def flops_per_token(self) -> int:
         """Of the forward pass, with attention counted over the whole sequence. Training costs three times this."""
         d = self.hidden_dim
-        feed_forward = 6 * d * self.active_intermediate_dim + 2 * d * self.num_experts
-        attention = 2 * self._attention_weights + self.max_seq_len * self.num_heads * (4 * self.head_size + 3)
+        feed_forward = 2 * self._mlp_matrices * d * self.active_intermediate_dim + 2 * d * self.num_experts
+        products = 3 if self.relative_positions else 2  # For each pair of a query and a key.
+        attention = 2 * self._attention_weights + self.max_seq_len * self.num_heads * (
+            2 * products * self.head_size + 3
+        )
         return self.num_layers * (feed_forward + attention) + 2 * d * self.vocab_size
 
     @property
     def parameters(self) -> int:
         d = self.hidden_dim
         width = max(self.num_experts, 1) * self.intermediate_dim + self.shared_expert_intermediate_dim
-        biases = self.qkv_bias * (self.num_heads + 2 * self.kv_heads) * self.head_size
-        gains = 2 * d + self.qk_norm * 2 * self.head_size
-        layer = 3 * d * width + d * self.num_experts + self._attention_weights + biases + gains
-        return self.num_layers * layer + d + (1 if self.tie_embeddings else 2) * d * self.vocab_size
+        biases = ((self.qkv_bias or self.bias) * self.num_heads + self.qkv_bias * 2 * self.kv_heads) * self.head_size
+        biases += self.bias * (2 * d + (self._mlp_matrices - 1) * width)
+        norm = 2 * d if self.norm == "layer" else d
+        matrices = self._mlp_matrices * d * width + d * self.num_experts + self._attention_weights
+        layer = matrices + biases + 2 * norm + self.qk_norm * 2 * self.head_size
+        tables = ((1 if self.tie_embeddings else 2) * d + self.bias) * self.vocab_size
+        return self.num_layers * layer + tables + (self.embedding_norm + (self.norm_placement == "pre")) * norm
+
+    @property
+    def has_own_block(self) -> bool:
+        return type(self).declare_block is not ModelConfig.declare_block
 
     def steps_for(self, flops: float, batch_size: int) -> int:
         """How many training steps a compute budget buys."""
@@ -100,7 +132,8 @@ class ModelConfig(IdentityConfig):
         require_number("rope_theta", self.rope_theta, low=1)
         if self.head_dim is None and self.hidden_dim % self.num_heads:
             raise InputError(f"hidden_dim {self.hidden_dim} does not divide over {self.num_heads} heads; set head_dim")
-        if self.head_size % 2:
+        self._check_options()
+        if self.head_size % 2 and not self.relative_positions:
             raise InputError(f"RoPE needs an even head size, not {self.head_size}; set head_dim")
         if self.num_heads % self.kv_heads:
             raise InputError(f"num_heads {self.num_heads} must be a multiple of num_kv_heads {self.kv_heads}")
@@ -110,6 +143,60 @@ class ModelConfig(IdentityConfig):
         elif self.shared_expert_intermediate_dim:
             raise InputError("a shared expert goes beside routed ones; set num_experts, or widen intermediate_dim")
 
+    def _check_options(self) -> None:
+        require_choice("norm", self.norm, ["rms", "layer"])
+        require_choice("norm_placement", self.norm_placement, ["pre", "post"])
+        require_choice("activation", self.activation, ["swiglu", "relu"])
+        for field in fields(ModelConfig):
+            if field.type is bool:
+                require_type(field.name, getattr(self, field.name), bool)
+        if self.relative_positions is not None:
+            require_type("relative_positions", self.relative_positions, RelativePositions)
+            self.relative_positions.check_config()
+        if self.residual_alpha not in (None, "mean"):
+            require_number('residual_alpha, unless it is "mean",', self.residual_alpha, 1e-9, 1)
+        if self.num_experts and (self.bias or self.activation != "swiglu"):
+            raise InputError("experts are SwiGLU without biases; drop num_experts, or bias and activation")
+        if self.unit_scale and (self.num_experts or self.tie_embeddings):
+            raise InputError(
+                "unit_scale would add gradients of different scales in a router or a tied embedding; "
+                "drop num_experts and tie_embeddings"
+            )
+        if self.unit_scale and self.residual_alpha is None:
+            raise InputError('a plain residual sum does not keep unit scale; set residual_alpha to "mean" or a number')
+
+    @property
+    def _mlp_matrices(self) -> int:
+        return 3 if self.activation == "swiglu" else 2
+
     @property
     def _attention_weights(self) -> int:
-        return 2 * self.hidden_dim * self.head_size * (self.num_heads + self.kv_heads)
+        positions = self.relative_positions.frequencies * self.num_heads if self.relative_positions else 0
+        return (2 * self.hidden_dim * (self.num_heads + self.kv_heads) + positions) * self.head_size
+
+
+def model_from_json(values: dict[str, Any]) -> ModelConfig:
+    parts = {"rope_scaling": Llama3Scaling, "relative_positions": RelativePositions}
+    return ModelConfig(**values | {name: cls(**values[name]) for name, cls in parts.items() if values.get(name)})
+
+
+_FREE = (
+    "max_seq_len",
+    "mask_documents",
+    "initializer",
+    "initializer_std",
+    "balance_loss_weight",
+    "router_z_loss_weight",
+)
+
+
+def differences_in_structure(wanted: ModelConfig, stored: ModelConfig) -> list[str]:
+    """What `wanted` would have to say for the weights of `stored` to mean the same. Some only say how to train."""
+
+    def structure(config: ModelConfig) -> dict[str, Any]:
+        values = {field.name: getattr(config, field.name) for field in fields(ModelConfig) if field.name not in _FREE}
+        routes = config.num_experts and config.num_experts_per_token
+        return values | {"num_kv_heads": config.kv_heads, "head_dim": config.head_size, "num_experts_per_token": routes}
+
+    ours, theirs = structure(wanted), structure(stored)
+    return [f"{name}={theirs[name]!r}" for name in ours if ours[name] != theirs[name]]

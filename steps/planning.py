@@ -7,7 +7,7 @@ from typing import Any
 
 from executor import ExecutorStep, IdentityConfig, runtime_field, this_output_path
 from executor.display.table import columns
-from executor.main import SUMMARY_FILE
+from executor.records.layout import SUMMARY_FILE
 from infra.storage import store_for
 from infra.units import format_seconds
 from steps.planner import Estimate, Hardware, Job, Layout, largest_micro_batch, rank_layouts

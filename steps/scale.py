@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from executor import ExecutorStep, InputError, executor_main
 from steps.data.source import Source
@@ -12,8 +13,12 @@ _NOTES = {
 }
 
 
-def run_at_scale(steps_at: Callable[[str, Source | None], Iterable[ExecutorStep]], description: str | None) -> None:
-    """`executor_main` for an experiment whose steps are a function of "local" or "full", and of the user's text."""
+def run_at_scale(
+    steps_at: Callable[..., Iterable[ExecutorStep]],
+    description: str | None,
+    options: Callable[[argparse.ArgumentParser], None] | None = None,
+) -> None:
+    """`executor_main` for `steps_at(scale, text, **flags)`: "local" or "full", a `Source` or None, and `options`."""
 
     def add_flags(parser: argparse.ArgumentParser) -> None:
         add = parser.add_argument
@@ -21,13 +26,17 @@ def run_at_scale(steps_at: Callable[[str, Source | None], Iterable[ExecutorStep]
         add("--data", nargs="+", action="extend", metavar="PATH", help="your own text for the local scale")
         add("--text-field", metavar="NAME", help="the key or column of --data that holds a document (default text)")
         add("--revision", metavar="LABEL", help="of --data, where that is remote")
+        if options:
+            options(parser)
 
-    def steps(given: argparse.Namespace) -> Iterable[ExecutorStep]:
-        if given.data and given.scale != "local":
+    def steps(scale: str, data: list[str] | None, text_field: str | None, revision: str | None, **own: Any) -> Any:
+        if data and scale != "local":
             raise InputError("--data is for the local scale; for the full one, change the mixture in the experiment")
-        if not given.data and (given.text_field or given.revision):
+        if not data and (text_field or revision):
             raise InputError("--text-field and --revision describe --data; pass that too")
-        print(_NOTES[given.scale])
-        return steps_at(given.scale, given.data and Source(given.data, given.text_field or "text", given.revision))
+        print(_NOTES[scale])
+        return steps_at(scale, Source(data, text_field or "text", revision) if data else None, **own)
 
-    executor_main(steps, description and description.strip().partition("\n")[0], options=add_flags)
+    executor_main(
+        lambda given: steps(**vars(given)), description and description.strip().partition("\n")[0], options=add_flags
+    )

@@ -10,7 +10,14 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
-for name in ("STEPSTONE_PREFIX", "STEPSTONE_LEASE_SECONDS", "STEPSTONE_RUN_ID", "RAY_ADDRESS", "XDG_CACHE_HOME"):
+for name in (
+    "STEPSTONE_PREFIX",
+    "STEPSTONE_LEASE_SECONDS",
+    "STEPSTONE_RUN_ID",
+    "RAY_ADDRESS",
+    "XDG_CACHE_HOME",
+    "WANDB_API_KEY",
+):
     os.environ.pop(name, None)
 
 # Ray asks cloud metadata servers where it is, unless it finds this file.
@@ -27,6 +34,8 @@ os.environ |= {
     "JAX_PLATFORMS": os.environ.get("STEPSTONE_TEST_PLATFORM", "cpu"),
     "TPU_SKIP_MDS_QUERY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
 }
 
 # Tiny models take far longer to compile than to run. The main job's tests use the compiler as it comes.
@@ -36,6 +45,7 @@ os.environ["XLA_FLAGS"] = " ".join(quick)
 
 pytest.register_assert_rewrite("tests.support")
 from tests.support import gcs  # noqa: E402
+from tests.support.browser import CHROMIUM, Browser  # noqa: E402
 from tests.support.project import Project  # noqa: E402
 
 EMULATOR = None if gcs.REAL_BUCKET else gcs.Emulator()
@@ -72,6 +82,14 @@ def prefix(request, tmp_path):
 def project(tmp_path):
     with Project(tmp_path) as project:
         yield project
+
+
+@pytest.fixture(scope="session")
+def browser(tmp_path_factory):
+    if CHROMIUM is None:
+        pytest.skip("no Chromium is on the PATH; install Debian's package `chromium`, or the like")
+    with Browser(tmp_path_factory.mktemp("chromium")) as browser:
+        yield browser
 
 
 @pytest.fixture

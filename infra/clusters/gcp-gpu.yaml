@@ -64,7 +64,7 @@ setup_commands:
   - which uv || (sudo apt-get update && sudo apt-get install -y python3-pip && sudo pip3 install uv)
   - test -d ~/env || uv venv --python 3.12.8 ~/env
   - grep -q env/bin/activate ~/.bashrc || echo 'source ~/env/bin/activate' >> ~/.bashrc
-  - uv pip install --python ~/env -c ~/stepstone/requirements.txt ~/stepstone
+  - uv pip install --python ~/env -c ~/stepstone/requirements.txt "$HOME/stepstone[wandb,tensorboard]"
 head_setup_commands:
   - uv pip install --python ~/env google-api-python-client cryptography
 worker_setup_commands:

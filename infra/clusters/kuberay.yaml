@@ -19,7 +19,7 @@ spec:
         restartPolicy: Never
         containers:
           - name: ray-head
-            image: &image stepstone:latest  # Yours, with Stepstone and jax[tpu] or jax[cuda12] installed.
+            image: &image stepstone:latest  # Yours, with stepstone[wandb] and jax[tpu] or jax[cuda12] installed.
             resources:
               limits: {cpu: "3", memory: 12Gi}
   workerGroupSpecs:

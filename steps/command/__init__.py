@@ -6,7 +6,7 @@ from typing import Any
 
 from executor.exits import run_command
 from executor.flags import Parser, add_prefix_flag
-from steps.command import looking, models, planning, recipes, tidying
+from steps.command import looking, models, planning, recipes, reporting, tidying
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="stepstone", description="Look after a prefix, use a model, train from a recipe, or plan a run."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (*looking.COMMANDS, *tidying.COMMANDS, *models.COMMANDS, *recipes.COMMANDS, *planning.COMMANDS):
+    groups = looking, reporting, tidying, models, recipes, planning
+    for command in (command for group in groups for command in group.COMMANDS):
         sub = commands.add_parser(command.name, help=command.summary, description=command.summary)
         command.add_arguments(sub)
         add_prefix_flag(sub)

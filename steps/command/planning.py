@@ -18,7 +18,7 @@ from infra.errors import require_int, require_number
 from infra.text import read_text
 from steps.command.base import Command, Report, show_lines
 from steps.core.config import TrainConfig
-from steps.model_config import ModelConfig
+from steps.model_config import ModelConfig, model_from_json
 from steps.planner import Job, Shape, find_hardware, rank_layouts
 from steps.planner.hardware import GIB
 from steps.planner.layout import RECOMPUTE, RUNTIMES, SHARDING
@@ -83,7 +83,7 @@ def _job(arguments: argparse.Namespace, *, on_cpu: bool, is_mixed: bool) -> Job:
     given = {name: getattr(arguments, name) for name in ("seq_len", "global_batch", "steps", "runtime")}
     given["compute_bytes"] = {"float32": 4, "bfloat16": 2}.get(arguments.precision)
     shape = known["shape"]
-    needs_megatron = shape.latent or shape.dense_layers or not shape.gated or "selective" in (arguments.recompute or ())
+    needs_megatron = shape.latent or shape.dense_layers or "selective" in (arguments.recompute or ())
     needs_megatron = needs_megatron or arguments.pp or arguments.cp or arguments.sharding or arguments.stage_layers
     needs_megatron = needs_megatron or arguments.no_sequence_parallel or is_mixed
     defaults: dict[str, Any] = {"runtime": "megatron" if needs_megatron else "jax", "compute_bytes": 4 if on_cpu else 2}
@@ -116,7 +116,7 @@ def _read_model(place: str, overrides: list[str]) -> dict[str, Any]:
         config = config["model"] if "outcome" in config else config
         if "hidden_dim" not in config:
             return {"shape": Shape.from_huggingface(config)}
-        model = ModelConfig(**config)
+        model = model_from_json(config)
         model.check_config()
     except InputError as error:
         raise InputError(f"{place}: {error}") from None

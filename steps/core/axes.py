@@ -20,6 +20,8 @@ from jaxtyping import Array, PyTree
 from steps.core.layout import MeshShape
 from steps.model_config import ModelConfig
 
+__all__ = ["Param", "param"]
+
 MESH_AXES = MeshShape._fields
 BATCH_AXES = ("data", "fsdp", "expert")
 
@@ -40,12 +42,13 @@ class Param:
 
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
-    role: Literal["matrix", "router", "output", "embedding", "gain", "bias"] = "matrix"
+    role: Literal["matrix", "router", "output", "embedding", "positions", "gain", "bias"] = "matrix"
     residual: bool = False  # Its product is added to the residual stream.
+    fused_out: int | None = None  # The width of the one matmul that it is a part of.
 
     @property
     def decays(self) -> bool:
-        return self.role in ("matrix", "router", "output")
+        return self.role in ("matrix", "router", "output", "positions")
 
     @property
     def spec(self) -> PartitionSpec:
@@ -60,9 +63,10 @@ class Param:
         ]
 
 
-def param(role: Any = "matrix", *, residual: bool = False, **sizes: int) -> Any:
+def param(role: Any = "matrix", *, residual: bool = False, fused_out: int | None = None, **sizes: int) -> Any:
     """`param(embed=512, mlp=2048)`. An axis with any other name than those of the table is not split."""
-    return Param(tuple(sizes.values()), tuple(axis if axis in MESH_AXIS_OF else None for axis in sizes), role, residual)
+    axes = tuple(axis if axis in MESH_AXIS_OF else None for axis in sizes)
+    return Param(tuple(sizes.values()), axes, role, residual, fused_out)
 
 
 def name_of(path: Any) -> str:
@@ -81,11 +85,13 @@ def initialise(params: PyTree, key: Array, model: ModelConfig, padded_vocab: int
             values = jnp.full(declared.shape, float(declared.role == "gain"))
         else:
             own_key = jax.random.fold_in(key, np.uint32(zlib.crc32(name_of(path).encode())))
-            if model.initializer == "megatron":
+            if model.unit_scale:
+                values = jax.random.normal(own_key, declared.shape)
+            elif model.initializer == "megatron":
                 values = jax.random.normal(own_key, declared.shape) / (2 * model.num_layers) ** (declared.residual / 2)
+                values *= model.initializer_std
             else:
-                values = jax.random.truncated_normal(own_key, -3, 3, declared.shape)
-            values *= model.initializer_std
+                values = jax.random.truncated_normal(own_key, -3, 3, declared.shape) * model.initializer_std
         return jnp.pad(values.astype(dtype), declared.padding(padded_vocab))
 
     return jax.tree.map_with_path(draw, params)
@@ -110,13 +116,13 @@ def shardings(mesh: Mesh, params: PyTree) -> PyTree:
 
 
 def gather(weights: PyTree, params: PyTree, dtype: Any) -> PyTree:
-    """Weights as a layer uses them: whole along FSDP, and in the compute type. Gains and routers stay in float32."""
+    """Weights as a layer uses them: whole along FSDP, and in the compute type. Vectors and routers are float32."""
 
     def one(weight: Array, declared: Param) -> Array:
         if "embed" in declared.axes and lax.axis_size("fsdp") > 1:
             axis = declared.axes.index("embed") - len(declared.axes)  # From the end, so also for one layer of a stack.
             weight = lax.all_gather(weight, "fsdp", axis=weight.ndim + axis, tiled=True)
-        return weight.astype(jnp.float32 if declared.role in ("gain", "router") else dtype)
+        return weight.astype(jnp.float32 if declared.role in ("gain", "bias", "router") else dtype)
 
     return jax.tree.map(one, weights, params)
 

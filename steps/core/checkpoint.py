@@ -2,14 +2,14 @@
 
 checkpoints/step-N-epoch-E/state           the arrays, by dotted name
 checkpoints/step-N-epoch-E/metrics.jsonl   the rows up to step N
-checkpoints/step-N-epoch-E/files.json      the format, and the size of each file
+checkpoints/step-N-epoch-E/files.json      the format, the size of each file, and the place in the data
 """
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import orbax.checkpoint as ocp
@@ -21,10 +21,18 @@ from infra.errors import require_format
 from infra.storage import store_for
 from steps.core.axes import by_name, name_of
 from steps.core.config import CheckpointConfig
+from steps.core.saved_run import step_of
 
 FORMAT = 1
 _NAME = re.compile(r"step-(\d+)-epoch-(\d+)(-kept)?")
 _PASSING = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED")
+
+
+class Saved(NamedTuple):
+    step: int
+    state: PyTree
+    metrics: bytes
+    drawn: dict[str, int]
 
 
 class Checkpoints:
@@ -49,13 +57,12 @@ class Checkpoints:
             temporary_path_class=ocp.path.atomicity.CommitFileTemporaryPath,
         )
 
-    def restore(self, target: PyTree) -> tuple[int, PyTree, bytes] | None:
-        """The step, state and metrics of the newest checkpoint that loads. None only if there has never been one."""
+    def restore(self, target: PyTree) -> Saved | None:
+        """The newest checkpoint that loads. None only if there has never been one."""
         problems = []
         for name in reversed(self.kept):
             try:
-                state = load(f"{self._folder}/{name}", target)
-                metrics = self._store.read(f"{self._folder}/{name}/metrics.jsonl")
+                saved = load_saved(f"{self._folder}/{name}", target)
             except Exception as error:
                 cannot_reach = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
                 if cannot_reach or isinstance(error, InputError) or _PASSING.search(str(error)):
@@ -66,18 +73,17 @@ class Checkpoints:
                 if jax.process_count() > 1:
                     multihost_utils.assert_equal(step_of(name), "The hosts loaded different checkpoints.")
                 del self.kept[self.kept.index(name) + 1 :]
-                return step_of(name), state, metrics or b""
+                return saved
         if problems:
             raise InputError(f"no checkpoint loads ({problems[0]}); restore the files, or start again with --force")
         return None
 
-    def save(self, step: int, state: PyTree, metrics: bytes) -> None:
-        """Returns once the arrays are copied off their devices."""
+    def save(self, saved: Saved, *, for_good: bool, held: Collection[int]) -> None:
+        """Returns once the arrays are copied off their devices. Earlier ones at the steps in `held` are not pruned."""
         self.wait()
-        for_good = self._policy.keep_every and step % self._policy.keep_every == 0
-        name = f"step-{step:07d}-epoch-{self._epoch}" + ("-kept" if for_good else "")
-        self._orbax.save(f"{self._folder}/{name}/state", args=ocp.args.StandardSave(by_name(state)))
-        self._sealing = self._sealer.submit(self._seal, name, metrics)
+        name = f"step-{saved.step:07d}-epoch-{self._epoch}" + ("-kept" if for_good else "")
+        self._orbax.save(f"{self._folder}/{name}/state", args=ocp.args.StandardSave(by_name(saved.state)))
+        self._sealing = self._sealer.submit(self._seal, name, saved.metrics, saved.drawn, held)
 
     def check(self) -> None:
         """Raise whatever has gone wrong in the background."""
@@ -88,7 +94,7 @@ class Checkpoints:
         if self._sealing:
             self._sealing.result()
 
-    def _seal(self, name: str, metrics: bytes) -> None:
+    def _seal(self, name: str, metrics: bytes, drawn: dict[str, int], held: Collection[int]) -> None:
         self._orbax.wait_until_finished()  # On every host. Its post_finalization_callback comes before its last writes.
         if jax.process_index() > 0:
             return
@@ -96,9 +102,10 @@ class Checkpoints:
         store.write(f"{folder}/metrics.jsonl", metrics)
         sizes = store.sizes(folder)
         store.flush(folder, sizes)
-        store.write(f"{folder}/files.json", json.dumps({"format": FORMAT, "sizes": sizes}).encode())
+        store.write(f"{folder}/files.json", json.dumps({"format": FORMAT, "sizes": sizes, "drawn": drawn}).encode())
         names = [*self.kept, name]
-        kept = [each for each in names if each.endswith("-kept") or each in names[-policy.keep_last :]]
+        recent = names[-policy.keep_last :]
+        kept = [each for each in names if each.endswith("-kept") or step_of(each) in held or each in recent]
         self._commit(step_of(name), kept)
         self.kept = kept
         for other in store.children(self._folder).folders:
@@ -106,8 +113,10 @@ class Checkpoints:
                 store.delete_folder(f"{self._folder}/{other}")
 
 
-def step_of(name: str) -> int:
-    return int(name.split("-")[1])
+def load_saved(folder: str, target: PyTree) -> Saved:
+    state, store = load(folder, target), store_for(folder)
+    drawn = json.loads(store.read(f"{folder}/files.json") or b"")["drawn"]
+    return Saved(step_of(folder.rpartition("/")[2]), state, store.read(f"{folder}/metrics.jsonl") or b"", drawn)
 
 
 def load(folder: str, target: PyTree) -> PyTree:

@@ -1,16 +1,19 @@
 """Everything that describes a training run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from infra import IdentityConfig, InputError, ResourceConfig, recorded_field, runtime_field
 from infra.errors import require_choice, require_int, require_number, require_type
 from infra.units import format_seconds
+from steps.core import saved_run
+from steps.core.branch import Branch, suggest_branch
 from steps.core.layout import MeshConfig, choose_layout, describe_layout, hardware_for
 from steps.core.mixture import Mixture, is_capped, size_of
 from steps.core.optimizer import AdamConfig, OptimizerConfig
+from steps.core.tracking import Tracker
 from steps.model_config import ModelConfig
 from steps.planner import Estimate, Hardware, Job, Shape
 from steps.planner.hardware import GIB
@@ -48,7 +51,7 @@ class Precision(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
-    """The last step is always saved, and so is the step at which a stop is asked for."""
+    """Always saved: the last step, one at which a stop is asked for, and for good the one where decay begins."""
 
     every_seconds: float | None = 600
     every_steps: int | None = None
@@ -73,6 +76,7 @@ class TrainerConfig(IdentityConfig):
     mesh: MeshConfig = runtime_field(default=MeshConfig())
     micro_batch_size: int | None = runtime_field(default=None)  # Sequences on a device at once; None picks what fits.
     remat: bool | None = runtime_field(default=None)  # Recompute each layer in the backward pass; None, if need be.
+    steps_per_dispatch: int = runtime_field(default=1)  # For steps so small that the host would hold the device up.
     profile_steps: tuple[int, int] | None = runtime_field(default=None)  # Trace these, first to last, into profile/.
     compile_cache: Any = runtime_field(default=None)  # A folder or URL.
 
@@ -82,6 +86,7 @@ class TrainerConfig(IdentityConfig):
         if self.loss_scale not in (None, "dynamic"):
             require_number('loss_scale, unless it is "dynamic",', self.loss_scale, low=1e-6)
         require_int("log_every", self.log_every)
+        require_int("steps_per_dispatch", self.steps_per_dispatch)
         _require_optional_ints(self, "micro_batch_size")
         if (span := self.profile_steps) is not None and not (
             isinstance(span, tuple | list) and len(span) == 2 and 0 < span[0] <= span[1]
@@ -106,11 +111,6 @@ class EvalConfig:
         _require_optional_ints(self, "eval_batch_size", "max_eval_batches")
 
 
-class Tracker(Protocol):
-    def open(self, run_id: str, output_path: str) -> Callable[[dict[str, Any]], None]:
-        """Called once an attempt, on one host. Returns a function that takes each row of `metrics.jsonl`."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(IdentityConfig):
     model: ModelConfig
@@ -118,19 +118,33 @@ class TrainConfig(IdentityConfig):
     steps: int
     batch_size: int
     seed: int = 0
+    overlap: int = 0  # Tokens at the start of each sequence that repeat the one before, as context, and are not scored.
     mp: str = "float32"
     optimizer: OptimizerConfig = field(default_factory=AdamConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     initial_weights: Any = None  # A step, or a path, with a Hugging Face model.
+    branch: Branch | None = None  # `branch_step` fills this in.
     eval: EvalConfig = recorded_field(default=EvalConfig())
     output_path: Any = runtime_field(default=None)
     resources: ResourceConfig = runtime_field(default=ResourceConfig())
     run_id: str | None = runtime_field(default=None)
-    tracker: Tracker | None = runtime_field(default=None)
+    tracker: Tracker | Sequence[Tracker] | None = runtime_field(default=None)
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.batch_size * self.model.max_seq_len
 
     @property
     def tokens(self) -> int:
-        return self.steps * self.batch_size * self.model.max_seq_len
+        return self.steps * self.batch_tokens
+
+    @property
+    def inherited_steps(self) -> int:
+        return self.branch.step if self.branch and not self.branch.weights_only else 0
+
+    @property
+    def trackers(self) -> list[Tracker]:
+        return [*self.tracker] if isinstance(self.tracker, Sequence) else [self.tracker] if self.tracker else []
 
     @property
     def eval_sequences(self) -> int | None:
@@ -152,7 +166,7 @@ class TrainConfig(IdentityConfig):
             shape=Shape.of(self.model),
             seq_len=self.model.max_seq_len,
             global_batch=self.batch_size,
-            steps=self.steps,
+            steps=self.steps - self.inherited_steps,
             compute_bytes=widths[precision.compute],
             vocab_multiple=self.trainer.mesh.vocab_multiple,
             weight_bytes=widths[precision.params],
@@ -166,7 +180,10 @@ class TrainConfig(IdentityConfig):
     def describe_work(self) -> dict[str, Any]:
         sources, warnings = dict[str, dict[str, float]](), []
         for name, share in self.data.shares(self.steps).items():
-            component, tokens = self.data.components[name], round(share * self.tokens)
+            component, tokens = (
+                self.data.components[name],
+                round(share * self.tokens * (1 - self.overlap / self.model.max_seq_len)),
+            )
             size = size_of(component)
             sources[name] = {"tokens": tokens} | ({"epochs": tokens / size} if size else {})
             if size and tokens > size and is_capped(component):
@@ -179,7 +196,22 @@ class TrainConfig(IdentityConfig):
             warnings.append(
                 f"it is not expected to fit on {hardware.name}, by {over / GIB:.1f} GiB a device; ask for more"
             )
-        return {"training": self.figures, "estimate": _summarised(expected), "sources": sources, "warnings": warnings}
+        work = {"training": self.figures, "estimate": _summarised(expected), "sources": sources, "warnings": warnings}
+        if self.branch:
+            work["branch"] = self.branch.describe()
+            warnings += filter(None, [self.branch.problem()])
+        return work
+
+    def starts_from(self) -> dict[str, int]:
+        return {self.branch.run: self.branch.step} if self.branch else {}
+
+    def advise(self, changed: Collection[str], earlier: str) -> str | None:
+        result = saved_run.read(earlier) if set(changed) == {"steps"} else None
+        return suggest_branch(result, self.optimizer, self.steps) if result else None
+
+    def check_inputs(self) -> None:
+        if self.branch and (problem := self.branch.problem()):
+            raise InputError(problem)
 
     def check_config(self) -> None:
         require_int("steps", self.steps)
@@ -197,10 +229,17 @@ class TrainConfig(IdentityConfig):
             require_type(name, part := getattr(self, name), kind)
             part.check_config()
         require_type("resources", self.resources, ResourceConfig)
-        if self.tracker is not None and not hasattr(self.tracker, "open"):
-            raise InputError(f"a tracker is an object with open(run_id, output_path), not {self.tracker!r}")
-        if Precision.parse(self.mp).params == "float16":
-            raise InputError("optimizer state underflows with params=float16; use 'params=float32,compute=float16'")
+        require_int("overlap", self.overlap, minimum=0)
+        require_number("overlap", self.overlap, 0, self.model.max_seq_len - 1)
+        Precision.parse(self.mp)
+        if self.steps <= self.inherited_steps:
+            raise InputError(
+                f"steps counts from the parent's start, so it must exceed {self.inherited_steps:,}, not {self.steps:,}"
+            )
+        for tracker in self.trackers:
+            if not hasattr(tracker, "track") or isinstance(tracker, type):
+                raise InputError(f"a tracker is a WandbConfig(...), a TensorBoardConfig() or the like, not {tracker!r}")
+            getattr(tracker, "check_config", lambda: None)()
         if not (self.eval.eval_current or (self.eval.eval_ema and self.trainer.ema_beta is not None)):
             raise InputError("with eval_current off and no average to evaluate, nothing would be; set ema_beta")
         self.trainer.mesh.check_model(self.model)

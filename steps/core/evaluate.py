@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from infra import InputError
-from steps.core.data import Batch, Window, held_out_windows, prefetched, read_batch
+from steps.core.data import Batch, Cut, Window, held_out_windows, prefetched, read_batch
 from steps.core.model import Weights
 from steps.core.token_cache import TokenCache
 from steps.core.trainer import Trainer, TrainState
@@ -25,11 +25,10 @@ class Score(NamedTuple):
 class Evaluator:
     def __init__(self, trainer: Trainer) -> None:
         config = trainer.config
-        self._trainer = trainer
+        self._trainer, self._cut = trainer, Cut(config.model.max_seq_len, config.overlap)
         self.caches = {name: TokenCache(path) for name, path in sorted(config.data.validation.items())}
         self._windows = {
-            name: held_out_windows(cache, config.model.max_seq_len, config.eval_sequences)
-            for name, cache in self.caches.items()
+            name: held_out_windows(cache, self._cut, config.eval_sequences) for name, cache in self.caches.items()
         }
         if empty := [name for name, windows in self._windows.items() if not windows]:
             raise InputError(f"the held-out set {empty[0]} has nothing to score; give it more text, or drop it")
@@ -50,11 +49,11 @@ class Evaluator:
         """The sequences go through in micro-batches, which are known to fit and divide over the mesh."""
         trainer, windows = self._trainer, self._windows[name]
         size = trainer.micro_batch_size * trainer.shape.batch_shards
-        rows, seq_len = trainer.local_rows(size), trainer.config.model.max_seq_len
+        rows = trainer.local_rows(size)
 
         def batch(start: int) -> Batch:
             mine: list[Window] = [windows[start + row] if start + row < len(windows) else None for row in rows]
-            return trainer.place(read_batch(mine, seq_len), size)
+            return trainer.place(read_batch(mine, self._cut), size)
 
         sums = [
             trainer.summed_loss(weights, each).block_until_ready()
@@ -67,7 +66,7 @@ class Evaluator:
     def _measure(self, name: str) -> tuple[float, float]:
         windows, tokens, size = self._windows[name], 0.0, 0.0
         for start in range(0, len(windows), 256):
-            batch = read_batch(windows[start : start + 256], self._trainer.config.model.max_seq_len)
+            batch = read_batch(windows[start : start + 256], self._cut)
             targets = batch.targets[batch.scored > 0]
             tokens, size = (
                 tokens + len(targets),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from infra import InputError, ResourceConfig
@@ -48,6 +49,14 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def as_first_host_has(numbers: set[int]) -> set[int]:
+    if jax.process_count() == 1:
+        return numbers
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(numbers))))
+    own = np.array([*numbers, *[0] * size][:size], np.int32)
+    return set(np.asarray(multihost_utils.broadcast_one_to_all(own)).tolist()) if size else set()
 
 
 class Ballot:

@@ -13,17 +13,17 @@ import safetensors.numpy
 from infra import InputError
 from infra.storage import store_for
 from steps.core.axes import by_name, name_of
-from steps.core.huggingface_config import read_config, require_same_structure, to_huggingface
+from steps.core.huggingface_config import read_config, to_huggingface
 from steps.core.model import Weights
-from steps.model_config import ModelConfig
+from steps.model_config import ModelConfig, differences_in_structure
 
 _LAYER = "model.layers.{}."
 _NAMES = {
     "embedding": "model.embed_tokens.weight",
-    "final_gain": "model.norm.weight",
+    "final_norm.gain": "model.norm.weight",
     "output": "lm_head.weight",
-    "blocks.attention_gain": _LAYER + "input_layernorm.weight",
-    "blocks.feed_forward_gain": _LAYER + "post_attention_layernorm.weight",
+    "blocks.attention_norm.gain": _LAYER + "input_layernorm.weight",
+    "blocks.feed_forward_norm.gain": _LAYER + "post_attention_layernorm.weight",
     **{
         f"blocks.attention.{ours}": f"{_LAYER}self_attn.{ours[0]}_proj.weight"
         for ours in ("query", "key", "value", "out")
@@ -44,7 +44,8 @@ _SHARD_BYTES = 4 * 10**9
 
 def load_weights(folder: str, config: ModelConfig, target: Weights) -> Weights:
     """In the shapes, types and shardings of `target`."""
-    require_same_structure(config, read_config(folder), folder)
+    if differing := differences_in_structure(config, read_config(folder)):
+        raise InputError(f"the weights in {folder} are of a different model; set {', '.join(differing)}")
     tensors = _Tensors(folder)
 
     def load(path: Any, leaf: Any) -> jax.Array:

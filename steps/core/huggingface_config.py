@@ -1,6 +1,5 @@
 """Hugging Face's config.json, to and from `ModelConfig`, for Llama, Qwen2, Qwen3 and Mixtral. No JAX here."""
 
-import dataclasses
 import json
 from typing import Any
 
@@ -35,16 +34,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "num_local_experts": 8,
     },
 }
-_NO_FAMILY = "none of Llama, Qwen2, Qwen3 and Mixtral has {}, so this model cannot be exported"
-# Fields that say how to train, and not what the weights mean.
-_FREE = (
-    "max_seq_len",
-    "mask_documents",
-    "initializer",
-    "initializer_std",
-    "balance_loss_weight",
-    "router_z_loss_weight",
-)
+_NO_FAMILY = "none of Llama, Qwen2, Qwen3 and Mixtral has {}, so this model cannot be exported as one; use format='npz'"
+_OURS_ALONE = ("norm", "norm_placement", "embedding_norm", "activation", "bias", "relative_positions", "residual_alpha")
 
 
 def read_config(folder: str) -> ModelConfig:
@@ -111,8 +102,9 @@ def _refuse_features(family: str, given: dict[str, Any], rope: dict[str, Any], r
 def to_huggingface(config: ModelConfig) -> dict[str, Any]:
     if config.shared_expert_intermediate_dim:
         raise InputError(_NO_FAMILY.format("a shared expert"))
-    if type(config).declare_block is not ModelConfig.declare_block:
-        raise InputError("a model with a block of its own cannot be exported")
+    for name in _OURS_ALONE:
+        if getattr(config, name) != getattr(ModelConfig, name):
+            raise InputError(_NO_FAMILY.format(f"{name}={getattr(config, name)!r}"))
     traits = {
         "mixtral": ("experts", config.num_experts),
         "qwen2": ("qkv_bias", config.qkv_bias),
@@ -149,18 +141,3 @@ def to_huggingface(config: ModelConfig) -> dict[str, Any]:
             "sliding_window": None,
         }
     return result
-
-
-def require_same_structure(wanted: ModelConfig, stored: ModelConfig, folder: str) -> None:
-    def structure(config: ModelConfig) -> dict[str, Any]:
-        values = {
-            field.name: getattr(config, field.name)
-            for field in dataclasses.fields(ModelConfig)
-            if field.name not in _FREE
-        }
-        routes = config.num_experts and config.num_experts_per_token
-        return values | {"num_kv_heads": config.kv_heads, "head_dim": config.head_size, "num_experts_per_token": routes}
-
-    ours, theirs = structure(wanted), structure(stored)
-    if differing := [f"{name}={theirs[name]!r}" for name in ours if ours[name] != theirs[name]]:
-        raise InputError(f"the weights in {folder} are of a different model; set {', '.join(differing)}")

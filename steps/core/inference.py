@@ -18,10 +18,11 @@ from steps.core.config import Precision
 from steps.core.data import to_batch
 from steps.core.huggingface_config import read_config
 from steps.core.kernels.cross_entropy import logits_of
-from steps.core.layers import Block, Context, rotation_at
+from steps.core.layers import Block, Context
 from steps.core.layout import MeshShape
 from steps.core.loss import summed_loss
 from steps.core.model import Model, Weights
+from steps.core.positions import rotation_at
 
 Cache = tuple[Float[Array, "layers 1 seq kv dim"], Float[Array, "layers 1 seq kv dim"]]
 
@@ -65,7 +66,8 @@ class LoadedModel:
                 f"the prompt has {len(prompt):,} tokens, and the context {config.max_seq_len:,}; shorten it"
             )
         length = min(len(prompt) + count - 1, config.max_seq_len)
-        shape = config.num_layers, 1, length, config.kv_heads, config.head_size
+        width = config.head_size + (config.relative_positions.frequencies if config.relative_positions else 0)
+        shape = config.num_layers, 1, length, config.kv_heads, width
         cache, extend = (jnp.zeros(shape), jnp.zeros(shape)), self._compile(self._extend, donate_argnums=1)
         seen, fresh = 0, list(prompt)
         while seen + len(fresh) <= length:
@@ -81,8 +83,8 @@ class LoadedModel:
         model, positions = self._model, seen + jnp.arange(tokens.shape[1])
         rotation = rotation_at(positions[None], self.config)
 
-        def layer(x: Array, inputs: tuple[Block, Any]) -> tuple[Array, Any]:
-            block, past = inputs[0], list(inputs[1])
+        def layer(x: Array, inputs: tuple[Array, Block, Any]) -> tuple[Array, Any]:
+            number, block, past = inputs[0], inputs[1], list(inputs[2])
 
             def attend(query: Array, key: Array, value: Array) -> Array:
                 past[:] = (
@@ -90,12 +92,14 @@ class LoadedModel:
                     for old, new in zip(past, (key, value), strict=True)
                 )
                 visible = jnp.arange(past[0].shape[1])[None, :] <= positions[:, None]
-                return jax.nn.dot_product_attention(query, past[0], past[1], mask=visible[None, None])
+                mixed = jax.nn.dot_product_attention(query, past[0], past[1], mask=visible[None, None])
+                return mixed[..., : value.shape[-1]]  # The cache is as wide as a key, which may be wider.
 
-            x, _ = model.gather_block(block)(x, Context(self.config, model.platform, rotation, attend))
+            x, _ = model.gather_block(block)(x, Context(self.config, model.platform, rotation, attend, number))
             return x, tuple(past)
 
-        x, cache = lax.scan(layer, model.embed(weights, tokens), (weights.blocks, cache))
+        layers = jnp.arange(self.config.num_layers), weights.blocks, cache
+        x, cache = lax.scan(layer, model.embed(weights, tokens), layers)
         return logits_of(model.finish(weights, x)[:, -1], model.output_table(weights), self.config.vocab_size)[0], cache
 
     def _compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from steps.core.data import Batch
 from steps.core.kernels.cross_entropy import Head, chunk_size, token_losses, weighted_loss
 from steps.core.layers import Routing
 from steps.core.model import Model, Weights
+from steps.core.unit_scaling import loss_factor
 
 
 class Losses(NamedTuple):
@@ -27,6 +28,8 @@ def loss_and_gradients(
     """Tokens are weighed against the whole batch from the start, so micro-batches and devices simply add up."""
     tokens = jnp.maximum(sum_over(BATCH_AXES, jnp.sum(batch.scored)), 1)
     sequences = sum_over(BATCH_AXES, len(batch.tokens))
+    if model.config.unit_scale:
+        loss_scale *= loss_factor(model.config, model.batch_tokens)
 
     def objective(weights: Weights, micro: Batch) -> tuple[Array, Losses]:
         hidden, routing = model.hidden(weights, micro.tokens, micro.segments)

@@ -42,6 +42,14 @@ class MegatronSchedule(IdentityConfig):
         fraction = (seen - start) / (self.decay_samples - start) if seen > start else 0
         return self.min_lr + (peak - self.min_lr) * CURVES[curve](fraction)
 
+    @property
+    def decay_start(self) -> int | None:
+        """The last step at the peak, of a style that decays towards an end."""
+        if self.style in ("constant", "inverse-square-root"):
+            return None
+        flat_until = self.decay_samples - self.wsd_samples if self.style == "WSD" else 0
+        return int(max(self.warmup_samples, flat_until) // self.batch_size) + 1
+
     def check_config(self) -> None:
         require_choice("style", self.style, STYLES)
         require_choice("wsd_style", self.wsd_style, CURVES)

@@ -2,8 +2,8 @@
 
 import json
 import math
+import operator
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,14 +12,22 @@ import numpy as np
 
 from infra.storage import is_remote, store_for
 from steps.core.config import TrainConfig
+from steps.core.tracking import close_feeds, open_feeds
 from steps.core.trainer import StepMetrics
 
 Row = dict[str, Any]
 
 
+def each_step(metrics: StepMetrics, steps: range) -> list[StepMetrics]:
+    """Waits for the device work of one dispatch."""
+    metrics = jax.device_get(metrics)
+    if metrics.grad_norm.ndim == 0:
+        return [metrics]
+    return [jax.tree.map(operator.itemgetter(index), metrics) for index in range(len(steps))]
+
+
 def training_row(step: int, learning_rate: float, metrics: StepMetrics) -> Row:
-    """Waits for that step's device work."""
-    (cross_entropy, routing), grad_norm, loss_scale = jax.device_get(metrics)
+    (cross_entropy, routing), grad_norm, loss_scale = metrics
     row = {
         "step": step,
         "train/loss": float(cross_entropy),
@@ -53,9 +61,7 @@ class MetricsLog:
         self._pool = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._due = 0.0
-        self._track: Callable[[Row], None] | None = None
-        if writes and config.tracker:
-            self._track = self._guarded(config.tracker.open, config.run_id, config.output_path)
+        self._feeds = open_feeds(config.trackers if writes else [], config, earlier)
 
     @property
     def text(self) -> bytes:
@@ -66,9 +72,9 @@ class MetricsLog:
         return json.loads(self._text.rstrip().rpartition(b"\n")[2] or b"{}")
 
     def add(self, row: Row) -> None:
-        self._text += json.dumps(to_json(row)).encode() + b"\n"
-        if self._track:
-            self._guarded(self._track, row)
+        self._text += (line := json.dumps(to_json(row)).encode() + b"\n")
+        for feed in self._feeds:
+            feed.put(line)
         if self._writes and time.monotonic() > self._due and (self._writing is None or self._writing.done()):
             self._due = time.monotonic() + (20 if is_remote(self._url) else 1) + len(self._text) / 1e6
             self._writing = self._pool.submit(store_for(self._url).write, self._url, self.text)
@@ -77,11 +83,4 @@ class MetricsLog:
         self._pool.shutdown()
         if self._writes:
             store_for(self._url).write(self._url, self.text)
-
-    def _guarded(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return call(*arguments)
-        except Exception as error:
-            print(f"warning: the tracker failed, and training goes on without it: {error!r}")
-            self._track = None
-            return None
+        close_feeds(self._feeds)

@@ -1,18 +1,22 @@
 """The model: from tokens to the hidden states that the output layer reads. All of it runs under `shard_map`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
+from steps.core import unit_scaling
 from steps.core.axes import gather, param, sum_over
 from steps.core.config import Precision
 from steps.core.kernels.attention import attention
-from steps.core.layers import Block, Context, Hidden, Routing, rms_norm, rotation_at
+from steps.core.layers import Block, Context, Hidden, Norm, Routing, unwatched
+from steps.core.positions import positions_in, rotation_at
 from steps.model_config import ModelConfig
 
 _MOST_LAYERS_UNROLLED = 4
@@ -20,9 +24,11 @@ _MOST_LAYERS_UNROLLED = 4
 
 class Weights(eqx.Module):
     embedding: Array
+    embedding_norm: Norm | None
     blocks: Block  # Stacked along a first axis of layers.
-    final_gain: Array
+    final_norm: Norm | None
     output: Array | None
+    output_bias: Array | None
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Model:
     precision: Precision
     platform: str
     remat: bool = False
+    batch_tokens: int = 1  # Of a global batch. Unit scaling sizes gradients by it.
+    watch: Callable[..., Array] = unwatched
 
     @cached_property
     def params(self) -> Weights:
@@ -39,54 +47,69 @@ class Model:
         table = partial(param, vocab=config.vocab_size, embed=config.hidden_dim)
         return Weights(
             embedding=table("embedding"),
+            embedding_norm=Norm.declare(config) if config.embedding_norm else None,
             blocks=jax.tree.map(lambda declared: declared.stacked(config.num_layers), block),
-            final_gain=param("gain", width=config.hidden_dim),
+            final_norm=Norm.declare(config) if config.norm_placement == "pre" else None,
             output=None if config.tie_embeddings else table("output"),
+            output_bias=param("bias", vocab=config.vocab_size) if config.bias else None,
         )
 
     def hidden(
         self, weights: Weights, tokens: Int[Array, "batch seq"], segments: Int[Array, "batch seq"]
     ) -> tuple[Hidden, Routing | None]:
         """`segments` numbers the documents in each sequence. The routing figures are stacked by layer."""
-        masked = self.config.mask_documents
+        masked, layers = self.config.mask_documents, self.config.num_layers
         attend = partial(attention, segments=segments if masked else None, platform=self.platform)
         rotation = rotation_at(positions_in(segments if masked else jnp.zeros_like(segments)), self.config)
-        context = Context(self.config, self.platform, rotation, attend)
 
-        def layer(x: Hidden, block: Block) -> tuple[Hidden, Routing | None]:
-            return self.gather_block(block)(x, context)
+        def layer(x: Hidden, numbered: tuple[Any, Block]) -> tuple[Hidden, Routing | None]:
+            number, block = numbered
+            return self.gather_block(block)(
+                x, Context(self.config, self.platform, rotation, attend, number, self.watch)
+            )
 
-        # On a CPU, copying activations in and out of a loop's stack costs more than compiling a few layers.
-        unroll = self.platform == "cpu" and self.config.num_layers <= _MOST_LAYERS_UNROLLED and not self.remat
         x = self.embed(weights, tokens)
-        if unroll:
+        # On a CPU, copying activations in and out of a loop's stack costs more than compiling a few layers.
+        if self.platform == "cpu" and layers <= _MOST_LAYERS_UNROLLED and not self.remat:
             routings = []
-            for index in range(self.config.num_layers):
-                x, routing = layer(x, jax.tree.map(lambda stack: stack[index], weights.blocks))  # noqa: B023
+            for index in range(layers):
+                x, routing = layer(x, (index, jax.tree.map(lambda stack: stack[index], weights.blocks)))  # noqa: B023
                 routings.append(routing)
             return self.finish(weights, x), jax.tree.map(lambda *each: jnp.stack(each), *routings)
-        x, routing = lax.scan(jax.checkpoint(layer, prevent_cse=False) if self.remat else layer, x, weights.blocks)
+        body = jax.checkpoint(layer, prevent_cse=False) if self.remat else layer
+        x, routing = lax.scan(body, x, (jnp.arange(layers), weights.blocks))
         return self.finish(weights, x), routing
 
     def embed(self, weights: Weights, tokens: Int[Array, "batch seq"]) -> Hidden:
-        table = gather(weights.embedding, self.params.embedding, jnp.float32)  # A row's gradient sums many tokens.
+        table = self._gather(weights.embedding, self.params.embedding)  # In float32: a row's gradient sums many tokens.
         rows = tokens - lax.axis_index("tensor") * len(table)
         found = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return sum_over("tensor", found.astype(self.precision.compute))
+        x = sum_over("tensor", found.astype(self.precision.compute))
+        if weights.embedding_norm:
+            x = self._gather(weights.embedding_norm, self.params.embedding_norm)(x, self.config)
+        return self.watch(x, "embedding")
 
     def gather_block(self, block: Block) -> Block:
-        return gather(block, self.params.blocks, self.precision.compute)
+        return self._gather(block, self.params.blocks, self.precision.compute)
 
     def finish(self, weights: Weights, x: Hidden) -> Hidden:
-        return rms_norm(x, weights.final_gain.astype(jnp.float32), self.config.norm_eps).astype(self.precision.output)
+        """What the output table multiplies. Its bias is one more column, which meets a one."""
+        if weights.final_norm:
+            x = self._gather(weights.final_norm, self.params.final_norm)(x, self.config)
+        x = self.watch(x, "final").astype(self.precision.output)
+        x = unit_scaling.before_output(x, self.config) if self.config.unit_scale else x
+        return x if weights.output_bias is None else jnp.concatenate([x, jnp.ones_like(x[..., :1])], axis=-1)
 
     def output_table(self, weights: Weights) -> Float[Array, "vocab embed"]:
         table = weights.embedding if weights.output is None else weights.output
-        return gather(table, self.params.embedding, self.precision.output)
+        table = self._gather(table, self.params.output or self.params.embedding, self.precision.output)
+        if weights.output_bias is None:
+            return table
+        bias = self._gather(weights.output_bias, self.params.output_bias)
+        return jnp.concatenate([table, bias[:, None].astype(table.dtype)], axis=1)
 
-
-def positions_in(segments: Int[Array, "batch seq"]) -> Int[Array, "batch seq"]:
-    """Each token's distance from the start of its document."""
-    index = lax.broadcasted_iota(jnp.int32, segments.shape, 1)
-    starts = jnp.where(segments != jnp.roll(segments, 1, axis=1), index, 0)
-    return index - lax.cummax(starts, axis=1)
+    def _gather(self, weights: PyTree, params: PyTree, dtype: str = "float32") -> PyTree:
+        if not self.config.unit_scale:
+            return gather(weights, params, dtype)
+        # These stay wide until their matmul, so that a gradient is divided by the batch before it is rounded.
+        return unit_scaling.scale_weights(gather(weights, params, "float32"), params, self.batch_tokens)

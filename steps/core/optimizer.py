@@ -28,6 +28,7 @@ class OptimizerConfig(IdentityConfig):
     decay: int | float | None = None
     min_lr_ratio: float = 0.1
     schedule: MegatronSchedule | None = None  # In place of the four above.
+    halve_every: int | None = None  # On top of either, a factor of 2^(-step / halve_every).
     max_grad_norm: float | None = 1.0
 
     def build(self, learning_rate: Any, params: Any) -> "optax.GradientTransformation":
@@ -36,13 +37,21 @@ class OptimizerConfig(IdentityConfig):
 
     def learning_rate_at(self, step: int, total_steps: int) -> float:
         """Steps count from 1."""
+        rate = self.schedule.rate_at(step, self.learning_rate) if self.schedule else self._rate_at(step, total_steps)
+        return rate * 2 ** (-step / self.halve_every) if self.halve_every else rate
+
+    def decay_start(self, total_steps: int) -> int:
+        """The last step before the rate falls towards the run's end; the run's last, if it never does."""
         if self.schedule:
-            return self.schedule.rate_at(step, self.learning_rate)
-        warmup = _in_steps(self.warmup, total_steps)
+            return min(self.schedule.decay_start or total_steps, total_steps)
+        decay = total_steps if self.decay is None else _in_steps(self.decay, total_steps)
+        start = max(_in_steps(self.warmup, total_steps), total_steps - decay)
+        return total_steps if self.lr_schedule == "constant" else min(start, total_steps)
+
+    def _rate_at(self, step: int, total_steps: int) -> float:
+        warmup, start = _in_steps(self.warmup, total_steps), self.decay_start(total_steps)
         if step <= warmup:
             return self.learning_rate * step / max(warmup, 1)
-        decay = total_steps if self.decay is None else _in_steps(self.decay, total_steps)
-        start = max(warmup, total_steps - decay)
         if step <= start:
             return self.learning_rate
         remaining = _DECAYS[self.lr_schedule](min(1, (step - start) / max(total_steps - start, 1)))
@@ -57,6 +66,8 @@ class OptimizerConfig(IdentityConfig):
         require_choice("lr_schedule", self.lr_schedule, _DECAYS)
         if self.schedule:
             self.schedule.check_config()
+        if self.halve_every is not None:
+            require_int("halve_every", self.halve_every)
         if self.max_grad_norm is not None:
             require_number("max_grad_norm (None for no clipping)", self.max_grad_norm, low=1e-12)
         for name, length in (("warmup", self.warmup), ("decay", self.decay or 0)):

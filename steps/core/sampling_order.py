@@ -65,6 +65,10 @@ class Stages:
         source, drawn = self._orders[stage][position - self._starts[stage]]
         return source, self._before[stage][source] + drawn
 
+    def counts(self, positions: int) -> list[int]:
+        stage = bisect.bisect_right(self._starts, positions) - 1
+        return [*map(operator.add, self._before[stage], self._orders[stage].counts(positions - self._starts[stage]))]
+
 
 def _taken(share: Fraction, positions: int) -> int:
     return (2 * positions * share.numerator + share.denominator) // (2 * share.denominator)

@@ -2,20 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import jax
-import numpy as np
 
-from steps.core import huggingface, saved_run
-from steps.core.checkpoint import Checkpoints
+from steps.core import saved_run
+from steps.core.checkpoint import Checkpoints, Saved
 from steps.core.config import TrainConfig
-from steps.core.data import TrainingData, check_caches, prefetched
+from steps.core.data import Batch, Cut, TrainingData, check_caches, prefetched
 from steps.core.evaluate import Evaluator
-from steps.core.hosts import Ballot
+from steps.core.hosts import Ballot, as_first_host_has
 from steps.core.layout import describe_layout
-from steps.core.metrics import MetricsLog, Row, training_row
+from steps.core.metrics import MetricsLog, Row, each_step, training_row
+from steps.core.start import starting_point
 from steps.core.trainer import StepMetrics, Trainer, TrainState
 
 _MOST_SKIPPED_STEPS = 50
@@ -30,6 +30,7 @@ class Control:
     commit: Callable[[int, list[str]], None] = lambda step, checkpoints: None
     should_stop: Callable[[], bool] = lambda: False
     progress: Callable[[int, Row], None] = lambda step, row: None
+    held: Callable[[], set[int]] = set  # The steps that other runs start from.
 
 
 def train(config: TrainConfig, control: Control) -> str:
@@ -46,44 +47,38 @@ class _Run:
         self.trainer = trainer = Trainer(config)
         if jax.process_index() == 0:
             print(f"layout: {describe_layout(trainer.estimate)}")
-        self.data = TrainingData(config.data, config.model.max_seq_len, config.batch_size, config.seed)
-        self.evaluate = Evaluator(trainer)
+        self.data = TrainingData(
+            config.data, Cut(config.model.max_seq_len, config.overlap), config.batch_size, config.seed
+        )
+        self.rows, self.evaluate = trainer.local_rows(config.batch_size), Evaluator(trainer)
         self.caches = [*self.data.caches.values(), *self.evaluate.caches.values()]
         check_caches(self.caches, config.model.vocab_size, self.caches[0].tokenizer_digest)
         self.checkpoints = Checkpoints(
             config.output_path, config.trainer.checkpoints, control.epoch, control.checkpoints, control.commit
         )
-        restored = self.checkpoints.restore(trainer.abstract_state)
-        self.start, state, earlier = restored or (0, self._fresh_state(), b"")
-        self.state: TrainState = state
-        self.log = MetricsLog(config, earlier, writes=jax.process_index() == 0)
+        start = self.checkpoints.restore(trainer.abstract_state) or starting_point(trainer, self.caches[0])
+        self.start = start.step
+        self.state: TrainState = start.state
+        self.data.carry_on(start.step, start.drawn)
+        self.log = MetricsLog(config, start.metrics, writes=jax.process_index() == 0)
+        self.decay_start, self.held = config.optimizer.decay_start(config.steps), as_first_host_has(control.held())
         self.saved_at = self.read_at = time.monotonic()
         self.skipped, self.tracing = 0, False
 
     def loop(self) -> str:
-        config, trainer, ballot = self.config, self.trainer, Ballot(self.trainer.mesh)
-        steps, rows = range(self.start + 1, config.steps + 1), trainer.local_rows(config.batch_size)
-        batches = prefetched(lambda step: trainer.place(self.data.batch(step, rows), config.batch_size), steps)
-        unread: StepMetrics | None = None
-        for step, batch in zip(steps, batches, strict=True):
-            self._profile(step)
+        ballot = Ballot(self.trainer.mesh)
+        unread: tuple[range, StepMetrics] | None = None
+        for steps, batches in prefetched(self._fetch, self._dispatches()):
+            self._profile(steps[0])
             verdicts = ballot.cast(lambda: (self.control.should_stop(), self._save_is_overdue()))
-            self.state, metrics = trainer.step(self.state, batch, np.float32(self._learning_rate(step)))
-            # A step's metrics are read while the next one runs, so the device never waits for the host.
-            if unread and not self._record(self._row(step - 1, unread)):
+            self.state, metrics = self.trainer.dispatch(self.state, batches, steps)
+            # A dispatch's metrics are read while the next one runs, so the device never waits for the host.
+            if unread and not all(map(self._record, self._read(*unread))):
                 return "diverged"
             stop, overdue = verdicts()
-            last, policy = step == config.steps, config.trainer.checkpoints
-            evaluate = last or _is_multiple(step, config.eval.steps_per_eval)
-            save = (
-                last
-                or stop
-                or overdue
-                or _is_multiple(step, policy.every_steps)
-                or _is_multiple(step, policy.keep_every)
-            )
-            unread = None if evaluate or save else metrics
-            if not unread and not self._pause(step, metrics, evaluate=evaluate, save=save):
+            evaluate, save = self._evaluates(steps[-1]), stop or overdue or self._saves(steps[-1])
+            unread = None if evaluate or save else (steps, metrics)
+            if not unread and not self._pause(steps, metrics, evaluate=evaluate, save=save):
                 return "diverged"
             if stop:
                 return "stopped"
@@ -96,33 +91,60 @@ class _Run:
         if outcome != "stopped" and jax.process_index() == 0:
             saved_run.write(self.config, outcome, self.log.last, self.checkpoints.kept, self.caches[0].path)
 
-    def _fresh_state(self) -> TrainState:
-        folder, trainer = self.config.initial_weights, self.trainer
-        return trainer.initial_state(
-            huggingface.load_weights(folder, self.config.model, trainer.abstract_state.weights) if folder else None
+    def _dispatches(self) -> Iterator[range]:
+        """Each ends where the host has something to do with the state."""
+        settings, first = self.config.trainer, self.start + 1
+        before_trace, traced = (
+            (settings.profile_steps[0] - 1, settings.profile_steps[1]) if settings.profile_steps else (0, 0)
         )
+        for step in range(first, self.config.steps + 1):
+            full = step - first + 1 == settings.steps_per_dispatch
+            if full or self._evaluates(step) or self._saves(step) or step in (before_trace, traced):
+                yield range(first, step + 1)
+                first = step + 1
 
-    def _pause(self, step: int, metrics: StepMetrics, *, evaluate: bool, save: bool) -> bool:
+    def _fetch(self, steps: range) -> tuple[range, Batch]:
+        return steps, self.trainer.place_steps(self.data.batch(steps, self.rows), len(steps))
+
+    def _evaluates(self, step: int) -> bool:
+        return step == self.config.steps or _is_multiple(step, self.config.eval.steps_per_eval)
+
+    def _saves(self, step: int) -> bool:
+        regular = _is_multiple(step, self.config.trainer.checkpoints.every_steps)
+        return regular or step == self.config.steps or step in self.held or self._keeps(step)
+
+    def _keeps(self, step: int) -> bool:
+        return step == self.decay_start or _is_multiple(step, self.config.trainer.checkpoints.keep_every)
+
+    def _pause(self, steps: range, metrics: StepMetrics, *, evaluate: bool, save: bool) -> bool:
         """Catch up with the device, to work on the state as it stands. Returns whether that is sound."""
-        row = self._row(step, metrics)
+        *before, row = self._read(steps, metrics)
+        if not all(map(self._record, before)):
+            return False
         if evaluate and math.isfinite(row["train/loss"]):
             row |= self.evaluate(self.state)
         if not self._record(row, always=evaluate, sound=bool(self.trainer.all_finite(self.state.weights))):
             return False
         if save:
-            self.checkpoints.save(step, self.state, self.log.text)
+            self.held = as_first_host_has(self.control.held())
+            saved = Saved(steps[-1], self.state, self.log.text, self.data.drawn(steps[-1]))
+            self.checkpoints.save(saved, for_good=self._keeps(saved.step), held=self.held)
             self.saved_at = time.monotonic()
         self.read_at = time.monotonic()
         return True
 
-    def _row(self, step: int, metrics: StepMetrics) -> Row:
-        row, before = training_row(step, self._learning_rate(step), metrics), self.read_at
+    def _read(self, steps: range, metrics: StepMetrics) -> list[Row]:
+        config, found, before = self.config, each_step(metrics, steps), self.read_at
         self.read_at = time.monotonic()
-        rate = row["throughput/tokens_per_second"] = self.config.tokens / self.config.steps / (self.read_at - before)
-        row["throughput/flops_per_second"] = 3 * self.config.model.flops_per_token * rate
+        rate = len(steps) * config.batch_tokens / (self.read_at - before)
+        flops = 3 * config.model.flops_per_token * rate
+        speed = {"throughput/tokens_per_second": rate, "throughput/flops_per_second": flops}
         if peak := self.trainer.peak_flops_per_second:
-            row["throughput/mfu"] = row["throughput/flops_per_second"] / peak
-        return row
+            speed["throughput/mfu"] = flops / peak
+        return [
+            training_row(step, config.optimizer.learning_rate_at(step, config.steps), each) | speed
+            for step, each in zip(steps, found, strict=True)
+        ]
 
     def _record(self, row: Row, *, always: bool = False, sound: bool = True) -> bool:
         """Log a row if it is due or shows divergence. Under loss scaling an overflow is a skipped step, for a while."""
@@ -134,9 +156,6 @@ class _Run:
             self.log.add(row)
         self.control.progress(row["step"], row)
         return sound
-
-    def _learning_rate(self, step: int) -> float:
-        return self.config.optimizer.learning_rate_at(step, self.config.steps)
 
     def _save_is_overdue(self) -> bool:
         interval = self.config.trainer.checkpoints.every_seconds

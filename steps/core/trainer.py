@@ -14,12 +14,13 @@ from jaxtyping import Array
 
 from infra import machine
 from infra.hardware import identify
-from steps.core import axes
+from steps.core import axes, unit_scaling
 from steps.core.config import Precision, TrainConfig
 from steps.core.data import Batch
 from steps.core.layout import mesh_of
 from steps.core.loss import Losses, loss_and_gradients, summed_loss
 from steps.core.model import Model, Weights
+from steps.core.rounding import round_weights
 from steps.planner import Hardware, find_hardware
 from steps.planner.hardware import in_slices_of
 from steps.planner.layout import share_of
@@ -63,15 +64,20 @@ class Trainer:
         layout, self.shape = self.estimate.layout, mesh_of(self.estimate)
         self.mesh, self.micro_batch_size = axes.build_mesh(self.shape, devices), layout.micro_batch
         self.padded_vocab = share_of(config.job, layout).vocab * layout.tp
-        remat = layout.recompute == "full"
-        self.model = Model(config.model, Precision.parse(config.mp), platform or devices[0].platform, remat)
+        precision, remat = Precision.parse(config.mp), layout.recompute == "full"
+        self.model = Model(config.model, precision, platform or devices[0].platform, remat, config.batch_tokens)
         chip = identify(devices[0].device_kind)
         self.peak_flops_per_second = chip and chip.flops_per_second * len(devices)
         self.batch_sharding = NamedSharding(self.mesh, PartitionSpec(axes.BATCH_AXES))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._shardings, self.replicated))
-        self.summed_loss = jax.jit(self._on_devices(partial(summed_loss, self.model), PartitionSpec()))
+        # XLA would otherwise skip roundings, and float16 would seem to have more range than it has.
+        self.jit = partial(
+            jax.jit, compiler_options={"xla_allow_excess_precision": False} if "float16" in precision else {}
+        )
+        self.step = self.jit(self._step, donate_argnums=0, out_shardings=(self._shardings, self.replicated))
+        self._several = self.jit(self._steps, donate_argnums=0, out_shardings=(self._shardings, self.replicated))
+        self.summed_loss = self.jit(self._on_devices(partial(summed_loss, self.model), PartitionSpec()))
         self.all_finite = jax.jit(
             lambda weights: jnp.all(jnp.array([jnp.all(jnp.isfinite(w)) for w in jax.tree.leaves(weights)]))
         )
@@ -96,6 +102,15 @@ class Trainer:
             weights = jax.jit(self._draw_weights, out_shardings=self._shardings.weights)(np.uint32(self.config.seed))
         return jax.jit(self._state_around, donate_argnums=0, out_shardings=self._shardings)(weights)
 
+    def dispatch(self, state: TrainState, batches: Batch, steps: range) -> tuple[TrainState, StepMetrics]:
+        """Start `steps`. With `steps_per_dispatch`, batches and metrics have a first axis of that size."""
+        config, size = self.config, self.config.trainer.steps_per_dispatch
+        rates = np.zeros(size, np.float32)
+        rates[: len(steps)] = [config.optimizer.learning_rate_at(step, config.steps) for step in steps]
+        if size == 1:
+            return self.step(state, batches, rates[0], np.int32(steps[0]))
+        return self._several(state, batches, rates, np.int32(steps[0]), np.int32(len(steps)))
+
     def gradients(self, weights: Weights, batch: Batch, loss_scale: Array) -> tuple[Losses, Weights]:
         settings = {
             "z_loss_weight": self.config.trainer.z_loss_weight,
@@ -112,6 +127,19 @@ class Trainer:
     def place(self, local: Batch, batch_size: int) -> Batch:
         shape = batch_size, local.tokens.shape[1]
         return Batch(*(jax.make_array_from_process_local_data(self.batch_sharding, part, shape) for part in local))
+
+    def place_steps(self, local: Batch, steps: int) -> Batch:
+        """For `dispatch`, from this host's rows of so many steps in a row."""
+        size, batch_size = self.config.trainer.steps_per_dispatch, self.config.batch_size
+        if size == 1:
+            return self.place(local, batch_size)
+        sharding = NamedSharding(self.mesh, PartitionSpec(None, axes.BATCH_AXES))
+
+        def place(part: np.ndarray) -> Array:
+            stack = np.pad(part.reshape(steps, -1, part.shape[1]), [(0, size - steps), (0, 0), (0, 0)])
+            return jax.make_array_from_process_local_data(sharding, stack, (size, batch_size, part.shape[1]))
+
+        return Batch(*map(place, local))
 
     @property
     def _specs(self) -> Weights:
@@ -142,7 +170,26 @@ class Trainer:
             None if scale is None else LossScale(jnp.float32(scale), jnp.int32(0)),
         )
 
-    def _step(self, state: TrainState, batch: Batch, learning_rate: Array) -> tuple[TrainState, StepMetrics]:
+    def _steps(
+        self, state: TrainState, batches: Batch, rates: Array, first: Array, count: Array
+    ) -> tuple[TrainState, StepMetrics]:
+        """The count is not compiled in, so a dispatch that stops short runs the very same code."""
+        step = jax.jit(self._step)  # Traced once for its two uses.
+
+        def advance(index: Any, state: TrainState) -> tuple[TrainState, StepMetrics]:
+            return step(state, Batch(*(part[index] for part in batches)), rates[index], first + index)
+
+        def body(index: Array, carried: tuple[TrainState, StepMetrics]) -> tuple[TrainState, StepMetrics]:
+            state, metrics = advance(index, carried[0])
+            return state, jax.tree.map(lambda column, value: column.at[index].set(value), carried[1], metrics)
+
+        shapes = jax.eval_shape(advance, np.int32(0), state)[1]
+        columns = jax.tree.map(lambda leaf: jnp.zeros((len(rates), *leaf.shape), leaf.dtype), shapes)
+        return jax.lax.fori_loop(0, count, body, (state, columns))
+
+    def _step(
+        self, state: TrainState, batch: Batch, learning_rate: Array, step: Any = 1
+    ) -> tuple[TrainState, StepMetrics]:
         config, scale = self.config, state.loss_scale.scale if state.loss_scale else jnp.float32(1)
         losses, gradients = self.gradients(state.weights, batch, scale)
         norm = jnp.sqrt(sum(jnp.sum(jnp.square(gradient / scale)) for gradient in jax.tree.leaves(gradients)))
@@ -153,7 +200,9 @@ class Trainer:
         updates, optimizer = config.optimizer.build(learning_rate, self.model.params).update(
             gradients, state.optimizer, wide
         )
-        weights, average = optax.apply_updates(state.weights, updates), None
+        if config.model.unit_scale:
+            updates = unit_scaling.slow_vectors(updates, self.model.params)
+        weights, average = round_weights(optax.apply_updates(wide, updates), self.model.precision.params, step), None
         if (beta := config.trainer.ema_beta) is not None:
             average = jax.tree.map(
                 lambda old, new: beta * old + (1 - beta) * new.astype(jnp.float32), state.average, weights

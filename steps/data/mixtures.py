@@ -6,18 +6,19 @@ from executor import ExecutorStep
 from steps.core.mixture import Component, Mixture, Portion
 from steps.data.python_text import python_text_step
 from steps.data.tokenize import tokenize_step
-from steps.data.tokenizer import bpe_step
+from steps.data.tokenizer import bpe_step, characters_step
 
 _TRAINING_SHARE = 0.95
 
 
-def python_mixture(vocab_size: int) -> Mixture:
+def python_mixture(vocab_size: int, *, characters: bool = False) -> Mixture:
     """The standard library's code and documentation, with a tokenizer trained on them. It needs no network."""
-    text, weights = python_text_step(), {"code": 0.7, "docs": 0.3}
-    tokenizer = bpe_step("tokenizer/python", [text / kind / "train.jsonl" for kind in weights], vocab_size=vocab_size)
+    text, weights, learn = python_text_step(), {"code": 0.7, "docs": 0.3}, characters_step if characters else bpe_step
+    stem = "python-characters" if characters else "python"
+    tokenizer = learn(f"tokenizer/{stem}", [text / kind / "train.jsonl" for kind in weights], vocab_size=vocab_size)
 
     def tokens(kind: str, split: str) -> ExecutorStep:
-        name = f"tokens/python-{kind}-{split.replace('_', '-')}"
+        name = f"tokens/{stem}-{kind}-{split.replace('_', '-')}"
         return tokenize_step(name, text / kind / f"{split}.jsonl", tokenizer=tokenizer)
 
     return Mixture(
@@ -26,9 +27,12 @@ def python_mixture(vocab_size: int) -> Mixture:
     )
 
 
-def text_mixture(source: Any, vocab_size: int) -> Mixture:
+def text_mixture(source: Any, vocab_size: int, *, characters: bool = False) -> Mixture:
     """One source, with a tokenizer trained on it. The last 5% of its tokens are held out."""
-    tokens = tokenize_step("tokens/text", source, tokenizer=bpe_step("tokenizer/text", source, vocab_size=vocab_size))
+    stem, learn = ("text-characters", characters_step) if characters else ("text", bpe_step)
+    tokens = tokenize_step(
+        f"tokens/{stem}", source, tokenizer=learn(f"tokenizer/{stem}", source, vocab_size=vocab_size)
+    )
     return Mixture(
         components={"text": Component(tokens=Portion(tokens, end=_TRAINING_SHARE))},
         validation={"text": Portion(tokens, start=_TRAINING_SHARE)},

@@ -16,6 +16,7 @@ from steps.data.documents import check_source
 from steps.data.files import File, list_files
 from steps.data.source import Corpus, as_corpus, format_of
 from steps.data.tokenizer import as_tokenizer, copy_tokenizer
+from steps.versions import shipped_step
 
 if TYPE_CHECKING:
     from steps.data.shards import Shard
@@ -45,7 +46,7 @@ def tokenize_step(
     if isinstance(max_tokens, float) and max_tokens.is_integer():
         max_tokens = int(max_tokens)
     config = TokenizeConfig(as_corpus(source), as_tokenizer(tokenizer), max_tokens, workers)
-    return ExecutorStep(name, _tokenize, config, **{"version": 1, "env_vars": hub.VARIABLES, **options})
+    return shipped_step(name, _tokenize, config, 1, **{"env_vars": hub.VARIABLES, **options})
 
 
 def _tokenize(config: TokenizeConfig) -> None:

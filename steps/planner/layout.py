@@ -100,8 +100,8 @@ def objection(job: Job, layout: Layout) -> str | None:
     """Why the runtime would refuse this layout, if it would."""
     shape, (devices, tp, pp, cp, ep, micro_batch) = job.shape, layout[:6]
     if job.runtime == "jax":
-        if shape.latent or shape.dense_layers or not shape.gated:
-            return "Stepstone's core has no latent attention, leading dense layers or ungated layers; plan for megatron"
+        if shape.latent or shape.dense_layers:
+            return "Stepstone's core has no latent attention or leading dense layers; plan for megatron"
         if pp > 1 or cp > 1 or layout.recompute == "selective":
             return "Stepstone's core has no pipeline, context parallelism or selective recomputation; plan for megatron"
     if layout.stage_layers and (len(layout.stage_layers), sum(layout.stage_layers)) != (pp, shape.layers):

@@ -65,6 +65,7 @@ class Shape(IdentityConfig):
             head_size=model.head_size,
             mlp=model.intermediate_dim,
             tied=model.tie_embeddings,
+            gated=model.activation == "swiglu",
             qkv_bias=model.qkv_bias,
             qk_norm=model.qk_norm,
             experts=model.num_experts,

@@ -15,16 +15,18 @@ EXPERIMENT = """
 from steps import *
 from tests.support.training import MOE, tiny_config
 
-class Pacer:
-    def open(self, run_id, output_path):
-        def track(row):
+@dataclass(frozen=True, kw_only=True)
+class Paced(AdamConfig):
+    def learning_rate_at(self, step, total_steps, seen=set()):
+        if step not in seen:
+            seen.add(step)
             note(f"step {os.environ.get('TPU_NAME')}")
             time.sleep(0.15 * bool(os.environ.get("TPU_NAME")))
-        return track
+        return super().learning_rate_at(step, total_steps)
 
 data = Mixture(components={"a": Component(tokens="TOKENS/train")}, validation={"held": "TOKENS/held"})
 config = tiny_config(
-    replace(MOE, num_layers=1), data, steps=60, optimizer=AdamConfig(learning_rate=3e-3), tracker=Pacer(),
+    replace(MOE, num_layers=1), data, steps=60, optimizer=Paced(learning_rate=3e-3),
     trainer={"checkpoints": CheckpointConfig(every_steps=4)},
 )
 resources = ResourceConfig.with_tpu(os.environ["SLICE"]) if "SLICE" in os.environ else ResourceConfig()
@@ -47,7 +49,7 @@ def train_a_while(project, run, slices):
     project.ran()
     before = {name: len(project.pids(f"step {name}")) for name in slices}
     return run.until(
-        lambda: next((name for name in slices if len(project.pids(f"step {name}")) > before[name] + 8), None), 240
+        lambda: next((name for name in slices if len(project.pids(f"step {name}")) > before[name] + 16), None), 240
     )
 
 

@@ -42,7 +42,7 @@ def step(config, name="s", **options):
 
 
 def key(config, prefix="/prefix", **options):
-    return Graph([step(config, **options)], prefix).targets[0].key
+    return Graph([step(config, **options)], prefix).nodes[-1].key
 
 
 @dataclass(frozen=True)
@@ -203,7 +203,7 @@ def test_post_init_runs_once():
 
 def test_training_configs_that_mean_the_same_share_a_path():
     def path(config, **options):
-        return Graph([train_step("run", config, **options)], "/prefix").targets[0].key
+        return Graph([train_step("run", config, **options)], "/prefix").nodes[-1].key
 
     base = replace(LOCAL, steps=5)
     model, trainer = (

@@ -337,4 +337,4 @@ def test_megatrons_first_weights_and_decay(small):
     optimizer = recipe.optimizer.build(1.0, params)
     updates, _ = jax.jit(lambda w: optimizer.update(jax.tree.map(lambda a: 0 * a, w), optimizer.init(w), w))(weights)
     np.testing.assert_allclose(updates.embedding, -0.01 * weights.embedding, rtol=1e-6)
-    assert not np.any(updates.final_gain)
+    assert not np.any(updates.final_norm.gain)

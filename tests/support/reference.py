@@ -53,10 +53,10 @@ def objective(config, weights, batch):
     x, balance, router_z = weights.embedding[batch.tokens], 0.0, 0.0
     for layer in range(model.num_layers):
         block = jax.tree.map(lambda stack: stack[layer], weights.blocks)  # noqa: B023
-        h, part = norm(x, block.attention_gain), block.attention
+        h, part = norm(x, block.attention_norm.gain), block.attention
         q, k, v = ((h @ w).reshape(rows, seq, -1, model.head_size) for w in (part.query, part.key, part.value))
         x += attention(rotate(q), rotate(k), v, batch.segments).reshape(rows, seq, -1) @ part.out
-        h, part = norm(x, block.feed_forward_gain), block.feed_forward
+        h, part = norm(x, block.feed_forward_norm.gain), block.feed_forward
         if not model.num_experts:
             x += _swiglu(h, part.gate, part.up, part.down)
             continue
@@ -70,11 +70,57 @@ def objective(config, weights, batch):
             balance += model.num_experts * shares @ jax.nn.softmax(logits[row]).mean(axis=0) / rows
         router_z += jnp.mean(jax.nn.logsumexp(logits, axis=-1) ** 2)
 
-    logits = norm(x, weights.final_gain) @ weights.output.T
+    logits = norm(x, weights.final_norm.gain) @ weights.output.T
     nats = -jnp.take_along_axis(jax.nn.log_softmax(logits), batch.targets[..., None], axis=-1)[..., 0]
     loss, z_loss = (jnp.average(each, weights=batch.scored) for each in (nats, jax.nn.logsumexp(logits, axis=-1) ** 2))
     penalties = model.balance_loss_weight * balance + model.router_z_loss_weight * router_z
     return loss + config.trainer.z_loss_weight * z_loss + penalties, (loss, balance, router_z)
+
+
+@jax.numpy_rank_promotion("allow")
+def transformer_xl_loss(model, weights, batch):
+    """With LayerNorm, ReLU, biases and relative positions. Nothing here treats the backward pass in any special way."""
+    (rows, seq), unit, pre = batch.tokens.shape, model.unit_scale, model.norm_placement == "pre"
+    count, longest = model.relative_positions.frequencies, model.relative_positions.max_period
+    periods = 2 * (longest / 2) ** (np.arange(count // 2) / (count // 2 - 1))
+    angles = 2 * np.pi * (np.arange(seq)[None, :] - np.arange(seq)[:, None])[..., None] / periods
+    sinusoids = np.sqrt(2) * np.concatenate([np.cos(angles), np.sin(angles)], axis=-1)
+    allowed = (batch.segments[:, :, None] == batch.segments[:, None, :]) & np.tri(seq, dtype=bool)
+
+    def norm(x, part):
+        return (
+            part.gain * (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + model.norm_eps)
+            + part.bias
+        )
+
+    def dense(x, weight):
+        return x @ weight * (weight.size**-0.25 if unit else 1)
+
+    def attend(x, part):
+        q, k, v = jnp.split(dense(x, jnp.concatenate([part.query, part.key, part.value], axis=1)), 3, axis=-1)
+        q, k, v = (each.reshape(rows, seq, model.num_heads, -1) for each in (q + part.query_bias, k, v))
+        places = (sinusoids @ part.positions * (count**-0.5 if unit else 1)).reshape(seq, seq, model.num_heads, -1)
+        scores = (jnp.einsum("bqhd,bkhd->bhqk", q, k) + jnp.einsum("bqhd,qkhd->bhqk", q, places)) / np.sqrt(q.shape[-1])
+        mixed = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(allowed[:, None], scores, -jnp.inf)), v)
+        return dense(mixed.reshape(rows, seq, -1), part.out) + part.out_bias
+
+    def feed_forward(x, part):
+        return dense(jnp.maximum(dense(x, part.up) + part.up_bias, 0), part.down) + part.down_bias
+
+    x = norm(weights.embedding[batch.tokens], weights.embedding_norm)
+    for n in range(2 * model.num_layers):
+        block = jax.tree.map(lambda stack: stack[n // 2], weights.blocks)  # noqa: B023
+        f, part, own_norm = [
+            (attend, block.attention, block.attention_norm),
+            (feed_forward, block.feed_forward, block.feed_forward_norm),
+        ][n % 2]
+        alpha = 1 / (1 + n) if model.residual_alpha == "mean" else model.residual_alpha
+        x = np.sqrt(1 - alpha) * x + np.sqrt(alpha) * f(norm(x, own_norm) if pre else x, part)
+        x = x if pre else norm(x, own_norm)
+    x = norm(x, weights.final_norm) if pre else x
+    logits = x @ weights.output.T * (model.hidden_dim**-0.5 if unit else 1) + weights.output_bias
+    nats = -jnp.take_along_axis(jax.nn.log_softmax(logits), batch.targets[..., None], axis=-1)[..., 0]
+    return jnp.average(nats, weights=batch.scored), logits
 
 
 def _swiglu(x, gate, up, down):

@@ -1,12 +1,13 @@
 """Tiny models, and token caches written straight from the format's description."""
 
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from infra.storage import store_for
-from steps import AdamConfig, Component, EvalConfig, Mixture, ModelConfig, TrainConfig, TrainerConfig
+from steps import AdamConfig, Component, EvalConfig, Mixture, ModelConfig, RelativePositions, TrainConfig, TrainerConfig
 
 DENSE = ModelConfig(
     vocab_size=33,
@@ -19,6 +20,17 @@ DENSE = ModelConfig(
     initializer_std=0.1,
 )
 MOE = replace(DENSE, num_experts=4, shared_expert_intermediate_dim=16)
+UNIT = replace(
+    DENSE,
+    num_kv_heads=4,
+    norm="layer",
+    embedding_norm=True,
+    activation="relu",
+    bias=True,
+    relative_positions=RelativePositions(frequencies=12, max_period=40),
+    residual_alpha="mean",
+    unit_scale=True,
+)
 
 
 def write_cache(folder, ids, vocab_size=33, shards=2):
@@ -54,6 +66,32 @@ def tiny_config(model=DENSE, data=None, *, trainer=None, **changes):
         eval=EvalConfig(steps_per_eval=5),
     )
     return replace(config, **changes)
+
+
+class Runner:
+    """Stands where the executor would: it remembers what was committed."""
+
+    def __init__(self, config, folder, held=()):
+        self.config, self.folder, self.kept, self.epoch, self.held = config, str(folder), [], 0, set(held)
+
+    def run(self, stop_after=math.inf, **settings):
+        from steps.core.train import Control, train
+
+        self.epoch += 1
+        self.seen = []
+        config = replace(self.config, output_path=self.folder, trainer=replace(self.config.trainer, **settings))
+        stop = lambda: max(self.seen, default=0) >= stop_after  # noqa: E731
+        return train(
+            config,
+            Control(self.epoch, self.kept, self.commit, stop, lambda step, _: self.seen.append(step), self.held.copy),
+        )
+
+    def commit(self, step, kept):
+        self.kept = kept
+
+    @property
+    def result(self):
+        return json.loads(store_for(self.folder).read(f"{self.folder}/result.json"))
 
 
 def read_metrics(folder):

@@ -1,4 +1,7 @@
-"""Causal attention within documents, by the best means that the platform has. None of them holds seq × seq."""
+"""Causal attention within documents, by the best means that the platform has. None of them holds seq × seq.
+
+Values may be narrower than keys.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +22,7 @@ def attention(
     kernel = choose_kernel(platform, query.shape[1], query.shape[3], query.dtype, masked=segments is not None)
     if kernel == "splash":
         return splash_attention(query, key, value, segments)
-    if kernel == "cudnn":
+    if kernel == "cudnn" and value.shape == key.shape:
         return jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")
     segments = jnp.zeros(query.shape[:2], jnp.int32) if segments is None else segments
     return blockwise_attention(query, key, value, segments, block=attention_block(platform))

@@ -17,23 +17,22 @@ _MASKED = -1e30
 def blockwise_attention(
     query: Float[Array, "batch seq heads dim"],
     key: Float[Array, "batch seq kv dim"],
-    value: Float[Array, "batch seq kv dim"],
+    value: Float[Array, "batch seq kv out"],
     segments: Int[Array, "batch seq"],
     block: int,
-) -> Float[Array, "batch seq heads dim"]:
+) -> Float[Array, "batch seq heads out"]:
     batch, seq, heads, dim = query.shape
     kv, block = key.shape[2], min(block, seq)
     blocks, padding = -(-seq // block), -seq % block
 
     def split(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), (0, padding), (0, 0), (0, 0)]).reshape(batch, blocks, block, kv, -1, dim)
-        return x.transpose(1, 0, 3, 4, 2, 5).reshape(blocks, batch, kv, -1, dim)
+        x = jnp.pad(x, [(0, 0), (0, padding), (0, 0), (0, 0)]).reshape(batch, blocks, block, kv, -1, x.shape[-1])
+        return x.transpose(1, 0, 3, 4, 2, 5).reshape(blocks, batch, kv, -1, x.shape[-1])
 
     segments = jnp.pad(segments, [(0, 0), (0, padding)], mode="edge").reshape(batch, blocks, block).swapaxes(0, 1)
     out = _attend(split(query * dim**-0.5), split(key), split(value), segments)
-    return (
-        out.reshape(blocks, batch, heads, block, dim).transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, dim)[:, :seq]
-    )
+    out = out.reshape(blocks, batch, heads, block, -1).transpose(1, 0, 3, 2, 4)
+    return out.reshape(batch, blocks * block, heads, -1)[:, :seq]
 
 
 @jax.custom_vjp
@@ -54,7 +53,7 @@ def _forward(query: Array, key: Array, value: Array, segments: Array) -> tuple[A
             return out, total * fade + jnp.sum(weights, axis=-1, keepdims=True), new_peak
 
         column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-        start = jnp.zeros(q.shape, jnp.float32), column, column + _MASKED
+        start = jnp.zeros((*q.shape[:-1], value.shape[-1]), jnp.float32), column, column + _MASKED
         out, total, peak = lax.fori_loop(_first_block(segments, i), i + 1, visit, start)
         return (out / total).astype(q.dtype), peak + jnp.log(total)
 
@@ -81,10 +80,9 @@ def _backward(saved: Any, d_out: Array) -> tuple[Array, Array, Array, None]:
         d_q, d_key, d_value = lax.fori_loop(_first_block(segments, i), i + 1, visit, (jnp.zeros(q.shape), *sums))
         return (d_key, d_value), d_q.astype(q.dtype)
 
-    zeros = jnp.zeros(key.mT.shape, jnp.float32)  # Flipped, so that no product has a transposed left operand.
-    (d_key, d_value), d_query = lax.scan(
-        row, (zeros, zeros), (jnp.arange(len(query)), query, d_out, log_total, expected)
-    )
+    # Flipped, so that no product has a transposed left operand.
+    zeros = jnp.zeros(key.mT.shape, jnp.float32), jnp.zeros(value.mT.shape, jnp.float32)
+    (d_key, d_value), d_query = lax.scan(row, zeros, (jnp.arange(len(query)), query, d_out, log_total, expected))
     return d_query, d_key.mT.astype(key.dtype), d_value.mT.astype(value.dtype), None
 
 

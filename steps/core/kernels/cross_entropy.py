@@ -31,7 +31,7 @@ def chunk_size(tokens: int, vocab: int, platform: str) -> int:
 
 
 def logits_of(x: Float[Array, "tokens embed"], table: Table, vocab_size: int) -> Float[Array, "tokens vocab"]:
-    logits = jnp.einsum("td,vd->tv", x, table, preferred_element_type=jnp.float32)
+    logits = jnp.einsum("td,vd->tv", x, table.astype(x.dtype), preferred_element_type=jnp.float32)
     if len(table) * lax.axis_size("tensor") == vocab_size:
         return logits
     return jnp.where(_row_ids(table) < vocab_size, logits, -jnp.inf)
@@ -57,8 +57,8 @@ def _forward(head: Head, x: Array, table: Array, targets: Array, weights: Array)
         losses, log_total, logits = _score(head, x, table, targets)
         pull = (1 + 2 * head.z_loss_weight * log_total)[:, None] * jnp.exp(logits - log_total[:, None])
         d_logits = (weights[:, None] * jnp.where(_row_ids(table) == targets[:, None], pull - 1, pull)).astype(x.dtype)
-        d_table += summed_outer(d_logits, x)
-        return d_table, (jnp.sum(weights * (losses + head.z_loss_weight * log_total**2)), losses, d_logits @ table)
+        d_table, d_x = d_table + summed_outer(d_logits, x), d_logits @ table.astype(x.dtype)
+        return d_table, (jnp.sum(weights * (losses + head.z_loss_weight * log_total**2)), losses, d_x)
 
     d_table, (sums, losses, d_x) = lax.scan(
         visit, jnp.zeros(table.shape, jnp.float32), _chunks(head, x, targets, weights)

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 
 @jax.custom_vjp
 def matmul(x: Float[Array, "tokens in"], weight: Float[Array, "in out"]) -> Float[Array, "tokens out"]:
-    return x @ weight
+    """In the type of `x`. A wider weight gets its gradient without that rounding."""
+    return x @ weight.astype(x.dtype)
 
 
 def summed_outer(left: Float[Array, "tokens in"], right: Float[Array, "tokens out"]) -> Float[Array, "in out"]:
@@ -36,7 +37,7 @@ def _dot(left: Array, right: Array) -> Array:
 
 def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     x, weight = saved
-    return d_out @ weight.T, summed_outer(x, d_out).astype(weight.dtype)
+    return d_out @ weight.T.astype(x.dtype), summed_outer(x, d_out).astype(weight.dtype)
 
 
-matmul.defvjp(lambda x, weight: (x @ weight, (x, weight)), _backward)
+matmul.defvjp(lambda x, weight: (matmul(x, weight), (x, weight)), _backward)

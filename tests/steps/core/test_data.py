@@ -6,7 +6,7 @@ import pytest
 
 from infra import InputError
 from steps import Component, Mixture
-from steps.core.data import TrainingData, check_caches, to_batch
+from steps.core.data import Cut, TrainingData, check_caches, held_out_windows, read_batch, to_batch
 from steps.core.sampling_order import Interleaving, shuffled
 from steps.core.token_cache import TokenCache
 from tests.support.training import write_cache
@@ -39,14 +39,14 @@ def test_counts_track_weights_however_small():
 
 def test_a_batch_is_a_function_of_seed_data_and_step(tmp_path):
     mixture = Mixture(components={"a": Component(tokens=write_cache(tmp_path, np.arange(1, 402), 500, shards=7))})
-    data = TrainingData(mixture, 4, 10, seed=0)
-    epochs = np.array([data.batch(step, range(10)).tokens for step in range(1, 21)]).reshape(2, -1)
+    data = TrainingData(mixture, Cut(4), 10, seed=0)
+    epochs = np.array([data.batch([step], range(10)).tokens for step in range(1, 21)]).reshape(2, -1)
     assert all(sorted(epoch) == list(range(1, 401)) for epoch in epochs)
     assert list(epochs[0]) != list(epochs[1])
-    whole, share = data.batch(10**9, range(10)), TrainingData(mixture, 4, 10, seed=0).batch(10**9, [5, 6])
+    whole, share = data.batch([10**9], range(10)), TrainingData(mixture, Cut(4), 10, seed=0).batch([10**9], [5, 6])
     assert (share.tokens == whole.tokens[5:7]).all()
     assert (whole.targets == whole.tokens + 1).all()
-    assert (TrainingData(mixture, 4, 10, seed=1).batch(10**9, range(10)).tokens != whole.tokens).any()
+    assert (TrainingData(mixture, Cut(4), 10, seed=1).batch([10**9], range(10)).tokens != whole.tokens).any()
 
 
 def test_weights_change_at_their_step_and_no_sequence_is_repeated_for_it(tmp_path):
@@ -54,10 +54,34 @@ def test_weights_change_at_their_step_and_no_sequence_is_repeated_for_it(tmp_pat
         name: write_cache(tmp_path / name, range(start, start + 2001), 9000) for name, start in (("a", 1), ("b", 5000))
     }
     components = {"a": Component(tokens=parts["a"]), "b": Component(tokens=parts["b"], weight=0)}
-    data = TrainingData(Mixture(components=components, changes={11: {"b": 3}, 21: {"a": 0}}), 4, 8, seed=0)
-    firsts = np.array([data.batch(step, range(8)).tokens[:, 0] for step in range(1, 31)])
+    data = TrainingData(Mixture(components=components, changes={11: {"b": 3}, 21: {"a": 0}}), Cut(4), 8, seed=0)
+    firsts = np.array([data.batch([step], range(8)).tokens[:, 0] for step in range(1, 31)])
     assert (firsts >= 5000).sum(axis=1).tolist() == [0] * 10 + [6] * 10 + [8] * 10
     assert len(set(firsts.ravel())) == firsts.size
+
+
+def test_each_source_carries_on_from_a_place_that_another_mixture_reached(tmp_path):
+    parts = {name: write_cache(tmp_path / name, range(at, at + 801), 9000) for name, at in (("a", 1), ("b", 5000))}
+
+    def data(batch_size, **weights):
+        components = {name: Component(tokens=parts[name], weight=weight) for name, weight in weights.items()}
+        return TrainingData(Mixture(components=components), Cut(4), batch_size, seed=0)
+
+    parent, branch, twig = data(8, a=3, b=1), data(5, b=1), data(10, a=1, b=2)
+    branch.carry_on(10, parent.drawn(10))
+    twig.carry_on(14, branch.drawn(14))
+    spans = (parent, range(1, 11), 8), (branch, range(11, 15), 5), (twig, range(15, 21), 10)
+    firsts = np.concatenate([each.batch(steps, range(size)).tokens[:, 0] for each, steps, size in spans])
+    assert twig.drawn(20) == {"a": 80, "b": 80}
+    assert sorted(firsts) == sorted(data(160, a=1, b=1).batch([1], range(160)).tokens[:, 0])
+
+
+@pytest.mark.parametrize("length", [2, 3, 9, 10, 11, 57])
+def test_overlapping_windows_score_each_token_once_and_after_its_context(tmp_path, length):
+    cache, cut = TokenCache(write_cache(tmp_path, range(1, length + 1), 99)), Cut(8, overlap=3)
+    batch = read_batch(held_out_windows(cache, cut, None), cut)
+    assert sorted(batch.targets[batch.scored > 0]) == list(range(2, length + 1))
+    assert not batch.scored[batch.tokens[:, 0] > 1, :3].any()
 
 
 def test_a_separator_ends_its_document_and_padding_is_not_scored():

@@ -13,7 +13,7 @@ from steps.core.axes import by_name
 from steps.core.trainer import Trainer
 from tests.support import reference
 from tests.support.reference import assert_close, random_batch
-from tests.support.training import DENSE, MOE, tiny_config
+from tests.support.training import DENSE, MOE, UNIT, tiny_config
 
 MODELS = {
     "dense": DENSE,
@@ -21,13 +21,17 @@ MODELS = {
     "trimmings": replace(
         DENSE, num_kv_heads=4, head_dim=6, qkv_bias=True, qk_norm=True, tie_embeddings=True, num_layers=5
     ),
+    "unit": replace(UNIT, num_kv_heads=2),
 }
 # Adam turns the rounding error of a gradient near zero into a step of full size, unless epsilon is well above it.
 OPTIMIZER = AdamConfig(max_grad_norm=None, epsilon=1e-5)
 
 
 def unpadded(weights):
-    return {name: np.array(w[:33] if name in ("embedding", "output") else w) for name, w in by_name(weights).items()}
+    return {
+        name: np.array(w[:33] if name in ("embedding", "output", "output_bias") else w)
+        for name, w in by_name(weights).items()
+    }
 
 
 @functools.cache
@@ -67,6 +71,11 @@ def test_one_device_matches_the_reference(model):
         ("dense", 8, {"mesh": MeshConfig(data=2, fsdp=2, tensor=2, vocab_multiple=128)}),
         ("dense", 1, {"micro_batch_size": 2}),
         ("trimmings", 8, {"mesh": MeshConfig(fsdp=2, tensor=4), "micro_batch_size": 2, "remat": True}),
+        (
+            "unit",
+            8,
+            {"mesh": MeshConfig(data=2, fsdp=2, tensor=2, vocab_multiple=128), "micro_batch_size": 1, "remat": True},
+        ),
         ("moe", 8, {"mesh": MeshConfig(data=8)}),
         ("moe", 8, {"mesh": MeshConfig(fsdp=8)}),
         ("moe", 8, {"mesh": MeshConfig(data=2, expert=4)}),

@@ -1,6 +1,5 @@
 """The real loop, in this process."""
 
-import json
 import math
 import shutil
 from dataclasses import dataclass, replace
@@ -13,38 +12,16 @@ import pytest
 from infra import InputError
 from infra.storage import store_for
 from steps import AdamConfig, CheckpointConfig, MeshConfig
-from steps.core.data import read_batch
+from steps.core.data import Cut, read_batch
 from steps.core.inference import LoadedModel
 from steps.core.token_cache import TokenCache
-from steps.core.train import Control, train
 from steps.core.trainer import Trainer
 from tests.support import reference
 from tests.support.project import snapshot
 from tests.support.reference import assert_close, random_batch
-from tests.support.training import DENSE, MOE, losses, read_metrics, tiny_config
+from tests.support.training import DENSE, MOE, Runner, losses, read_metrics, tiny_config
 
 EVERY_TWO = {"checkpoints": CheckpointConfig(every_steps=2)}
-
-
-class Runner:
-    """Stands where the executor would: it remembers what was committed."""
-
-    def __init__(self, config, folder):
-        self.config, self.folder, self.kept, self.epoch = config, str(folder), [], 0
-
-    def run(self, stop_after=math.inf, **settings):
-        self.epoch += 1
-        self.seen = []
-        config = replace(self.config, output_path=self.folder, trainer=replace(self.config.trainer, **settings))
-        stop = lambda: max(self.seen, default=0) >= stop_after  # noqa: E731
-        return train(config, Control(self.epoch, self.kept, self.commit, stop, lambda step, _: self.seen.append(step)))
-
-    def commit(self, step, kept):
-        self.kept = kept
-
-    @property
-    def result(self):
-        return json.loads(Path(self.folder, "result.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +35,7 @@ def whole(mixture, tmp_path_factory):
 def stopped(whole, tmp_path):
     runner = Runner(whole.config, tmp_path / "run")
     assert runner.run(stop_after=5) == "stopped"
-    assert runner.kept == ["step-0000004-epoch-1", "step-0000006-epoch-1"]
+    assert runner.kept == ["step-0000002-epoch-1-kept", "step-0000004-epoch-1", "step-0000006-epoch-1"]
     return runner
 
 
@@ -75,7 +52,7 @@ def test_what_a_run_leaves(whole):
 
 def test_evaluation_scores_every_held_out_token_once(whole, mixture):
     cache = TokenCache(mixture.validation["held"])
-    batch = read_batch([(cache, index) for index in range(13)], 16)
+    batch = read_batch([(cache, index) for index in range(13)], Cut(16))
     loss = jax.jit(lambda weights: reference.objective(whole.config, weights, batch)[1][0])(
         LoadedModel(whole.folder).weights
     )
@@ -149,7 +126,12 @@ def test_checkpoints_by_time_and_the_keep_policy(whole, tmp_path):
         checkpoints=CheckpointConfig(every_seconds=0, keep_last=1, keep_every=4), log_every=3, profile_steps=(2, 3)
     )
     assert commits == list(range(1, 11))
-    assert sorted(path.name[5:12] for path in (tmp_path / "checkpoints").iterdir()) == ["0000004", "0000008", "0000010"]
+    assert sorted(path.name[5:12] for path in (tmp_path / "checkpoints").iterdir()) == [
+        "0000002",
+        "0000004",
+        "0000008",
+        "0000010",
+    ]
     assert [row["step"] for row in read_metrics(tmp_path)] == [3, 5, 6, 9, 10]
     assert list(tmp_path.glob("profile/**/*.xplane.pb"))
 

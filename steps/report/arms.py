@@ -1,0 +1,87 @@
+"""The training runs of an experiment: their curves, how they differ, and the sweeps among them."""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection
+from typing import Any
+
+from executor.records.layout import path_of
+from executor.records.state import Recipe
+from infra.storage import read_each, store_for
+from steps.report.curves import thin
+
+Arm = dict[str, Any]
+
+_NUMBERS_IN_ALL = 600_000
+_FEWEST_UNDECLARED_VALUES = 3  # Among the inputs of a step that is no search, fewer than this are no sweep.
+
+
+def read_arms(prefix: str, steps: list[dict[str, Any]], recipes: dict[str, Recipe]) -> list[Arm]:
+    """Those that have begun. Arms that differ in their seed alone share a `group`."""
+    runs = [step for step in steps if step["key"] in recipes and "flops" in step["work"].get("training", {})]
+    urls = [f"{path_of(prefix, step['key'])}/metrics.jsonl" for step in runs]
+    curves = read_each(lambda url: thin(store_for(url).read(url) or b"", _NUMBERS_IN_ALL // len(runs)), urls)
+    configs = _differing([recipes[step["key"]].identity | recipes[step["key"]].recorded for step in runs])
+    groups: dict[Any, int] = {}
+    arms = []
+    for step, label, url, config in zip(runs, _labels(runs), urls, configs, strict=True):
+        group = groups.setdefault((re.sub(r"-seed\d+$", "", step["name"]), *_without_seed(config).items()), len(groups))
+        about = {"key": step["key"], "label": label, "state": step["state"], "group": group, "config": config}
+        arms.append(about | {"size": step["work"]["training"]} | curves[url])
+    return arms
+
+
+def find_sweeps(steps: list[dict[str, Any]], arms: list[Arm]) -> list[dict[str, Any]]:
+    """For each step whose inputs are runs that differ: the field with most values, and each run's place along it."""
+    by_key, sweeps = {arm["key"]: arm for arm in arms}, []
+    for step in steps:
+        trials = [by_key[key] for key in dict.fromkeys(step["inputs"]) if key in by_key]
+        configs = _differing([_without_seed(arm["config"]) for arm in trials])
+        values = {field: {config[field] for config in configs} for field in (configs[0] if configs else ())}
+        numeric = [field for field in values if all(map(_is_number, values[field]))]
+        field = max(numeric or values, key=lambda field: (len(values[field]), field != "steps"), default=None)
+        if field is None or ("search" not in step and (not numeric or len(values[field]) < _FEWEST_UNDECLARED_VALUES)):
+            continue
+        points = [
+            {
+                "key": arm["key"],
+                "value": float(config[field]) if numeric else config[field],
+                "series": ", ".join(
+                    f"{name.rpartition('.')[2]}={text}" for name, text in config.items() if name != field
+                ),
+            }
+            for arm, config in zip(trials, configs, strict=True)
+        ]
+        sweeps.append(
+            {"name": step["name"], "field": field, "points": points, "winner": step.get("search", {}).get("winner")}
+        )
+    return sweeps
+
+
+def _differing(configs: list[dict[str, str]]) -> list[dict[str, str]]:
+    fields = sorted({field for config in configs for field in config})
+    kept = [field for field in fields if len({config.get(field) for config in configs}) > 1]
+    return [{field: _readable(config.get(field, "–")) for field in kept} for config in configs]
+
+
+def _readable(text: str) -> str:
+    return match[1] if (match := re.fullmatch(r'(?:input\()?"(.*)"\)?', text)) else text
+
+
+def _without_seed(config: dict[str, str]) -> dict[str, str]:
+    return {field: text for field, text in config.items() if field != "seed"}
+
+
+def _is_number(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return abs(float(text)) < float("inf")
+    return False
+
+
+def _labels(runs: Collection[dict[str, Any]]) -> list[str]:
+    """Their names without the folders that all share; or their keys, if two have one name."""
+    names = [step["name"] for step in runs]
+    names = names if len(set(names)) == len(names) else [step["key"] for step in runs]
+    shared = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (and then back to a whole folder)
+    return [name[shared:] for name in names]

@@ -1,0 +1,135 @@
+// The charts, drawn by Plotly.
+
+const COLOURS = ["#2f6fde", "#e8710a", "#1a9c6b", "#d1395c", "#8456d6", "#0f9bb5", "#b38b00", "#c453b4", "#5b6b82", "#6aa121"];
+const DASHES = ["solid", "dash", "dot", "dashdot"];
+const colourOf = (index) => COLOURS[index % COLOURS.length];
+const lineOf = (index, width) => ({ color: colourOf(index), dash: DASHES[Math.floor(index / COLOURS.length) % DASHES.length], width });
+const drawing = [];
+
+// Plotly reads some tags in its labels.
+const literal = (text) => String(text).replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
+
+function plot(element, traces, layout = {}) {
+  const axis = { gridcolor: "#edf0f4", zeroline: false, automargin: true };
+  const base = {
+    margin: { l: 10, r: 10, t: layout.title ? 40 : 8, b: 10 },
+    font: { family: "system-ui, sans-serif", size: 11, color: "#4a5568" },
+    colorway: COLOURS,
+    hoverlabel: { namelength: -1 },
+  };
+  const axes = { xaxis: { ...axis, ...layout.xaxis }, yaxis: { ...axis, ...layout.yaxis } };
+  const config = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "zoom2d", "pan2d", "autoScale2d"]] };
+  // It measures the element, which is on the page only once the section is built.
+  drawing.push(Promise.resolve().then(() => Plotly.react(element, traces, { ...base, ...layout, ...axes }, config)));
+  return element;
+}
+
+const chart = (name) => html("div", { class: "chart", "data-chart": name });
+
+const X_AXES = {
+  steps: () => 1,
+  tokens: (size) => size.tokens / size.steps,
+  FLOPs: (size) => size.flops / size.steps,
+};
+
+// A centred mean, which neither lags nor hides where the curve ends.
+function smoothed(values) {
+  const most = Math.floor(values.length / 50);
+  return values.map((value, at) => {
+    const reach = Math.min(most, at);
+    const near = values.slice(at - reach, at + reach + 1).filter((each) => each != null);
+    return value == null ? null : near.reduce((sum, each) => sum + each) / near.length;
+  });
+}
+
+// The first steps' loss would squash the rest.
+function rangeAfterStart(traces) {
+  const values = traces.flatMap((trace) => trace.y.slice(Math.floor(trace.y.length / 25))).filter((y) => y != null);
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  return high > low ? { range: [low - (high - low) / 8, high + (high - low) / 8] } : {};
+}
+
+class Curves {
+  constructor(arms, shown) {
+    const names = new Set(arms.flatMap((arm) => Object.keys(arm.evaluations)));
+    this.metrics = [...names].filter((name) => name !== "step");
+    this.routed = arms.filter((arm) => "moe/load/0" in arm.training);
+    Object.assign(this, { arms, shown, axis: "steps", metric: this.metrics[0], loaded: this.routed[0], log: false });
+    this.charts = Object.fromEntries(["held-out", "training", "rate", "throughput", "norm", "load"].map((name) => [name, chart(name)]));
+  }
+
+  set(changes) {
+    Object.assign(this, changes).draw();
+  }
+
+  trace(arm, part, metric, extra = {}) {
+    const scale = X_AXES[this.axis](arm.size);
+    const x = (arm[part].step ?? []).map((step) => step * scale);
+    const mode = x.length === 1 ? "markers" : "lines";
+    return { x, y: arm[part][metric] ?? [], name: literal(arm.label), mode, line: lineOf(arm.group, 1.6), ...extra };
+  }
+
+  draw() {
+    const arms = this.arms.filter((arm) => this.shown.has(arm));
+    const each = (...how) => arms.map((arm) => this.trace(arm, ...how));
+    const draw = (name, traces, yaxis = {}) => {
+      const xaxis = { title: { text: this.axis, standoff: 4 }, exponentformat: this.axis === "FLOPs" ? "e" : "B" };
+      plot(this.charts[name], traces, { showlegend: false, xaxis: { ...xaxis, type: this.log ? "log" : "linear" }, yaxis });
+    };
+    const loss = this.log ? { type: "log" } : { type: "linear" };
+    if (this.metric) draw("held-out", each("evaluations", this.metric, { mode: "lines+markers", marker: { size: 5 } }), loss);
+    const means = each("training", "train/loss").map((trace) => ({ ...trace, y: smoothed(trace.y) }));
+    const peaks = each("training", "peak", { opacity: Math.min(0.18, 0.5 / arms.length), hoverinfo: "skip" });
+    draw("training", [...peaks, ...means], this.log ? loss : { ...loss, ...rangeAfterStart(means) });
+    draw("rate", each("training", "optim/learning_rate"), this.log || this.spread(arms) > 30 ? { type: "log", exponentformat: "e" } : { rangemode: "tozero", exponentformat: "e" });
+    const smooth = (metric) => each("training", metric).map((trace) => ({ ...trace, y: smoothed(trace.y) }));
+    draw("throughput", smooth("throughput/tokens_per_second"), { rangemode: "tozero" });
+    draw("norm", each("training", "grad/norm", { opacity: 0.7 }), { type: "log" });
+    if (this.loaded) draw("load", this.experts(this.loaded), { rangemode: "tozero", tickformat: ".0%" });
+  }
+
+  // Of the highest learning rate over the lowest, among the arms' peaks.
+  spread(arms) {
+    const peaks = arms.map((arm) => Math.max(0, ...(arm.training["optim/learning_rate"] ?? []))).filter(Boolean);
+    return Math.max(...peaks) / Math.min(...peaks);
+  }
+
+  experts(arm) {
+    const names = Object.keys(arm.training).filter((name) => name.startsWith("moe/load/"));
+    return names.map((name, index) => {
+      const trace = this.trace(arm, "training", name, { name: `expert ${index}`, line: lineOf(index, 1.2) });
+      return { ...trace, y: smoothed(trace.y) };
+    });
+  }
+}
+
+const finalLoss = (arm) => (arm.state === "diverged" ? Infinity : (arm.last["eval/loss"] ?? arm.last["eval_ema/loss"] ?? null));
+
+// Each run is a dot, and a line joins the medians over seeds.
+function sweepChart(sweep, armsByKey) {
+  const finished = (point) => ["done", "cached", "diverged"].includes(armsByKey.get(point.key).state);
+  const scored = sweep.points.filter(finished).map((point) => ({ ...point, loss: finalLoss(armsByKey.get(point.key)) }));
+  const points = scored.filter((point) => point.loss != null).sort((a, b) => a.value - b.value);
+  const numeric = typeof sweep.points[0].value === "number";
+  const at = (some) => some.map((point) => (numeric ? point.value : literal(point.value)));
+  const dots = (some, extra) => ({ x: at(some), y: some.map((point) => point.loss), mode: "markers", ...extra });
+  const sound = points.filter((point) => point.loss < Infinity);
+  const traces = [...groupBy(points, (point) => point.series)].flatMap(([series, some], index) => {
+    const middles = [...groupBy(some, (point) => point.value)].map(([value, seeds]) => ({ value, loss: median(seeds.map((point) => point.loss)) }));
+    const style = { name: literal(series || "held-out loss"), legendgroup: index };
+    return [
+      dots(middles, { ...style, mode: "lines", line: lineOf(index, 1.6), showlegend: Boolean(series), hoverinfo: "skip" }),
+      dots(some, { ...style, marker: { color: colourOf(index), size: 7 }, showlegend: false }),
+    ];
+  });
+  const ceiling = Math.max(0, ...sound.map((point) => point.loss));
+  const diverged = points.filter((point) => point.loss === Infinity).map((point) => ({ ...point, loss: ceiling }));
+  traces.push(dots(diverged, { name: "diverged", marker: { symbol: "x", color: "#b52a2a", size: 10 }, hoverinfo: "x+name" }));
+  const ring = { symbol: "circle-open", color: "#1c2330", size: 16 };
+  traces.push(dots(sound.filter((point) => point.key === sweep.winner), { name: "chosen", marker: ring, hoverinfo: "skip" }));
+  const values = [...new Set(sweep.points.map((point) => point.value))];
+  const wide = Math.min(...values) > 0 && Math.max(...values) >= 8 * Math.min(...values);
+  const ticks = numeric && values.length <= 12 ? { tickvals: values, tickformat: ".3~g" } : {};
+  const xaxis = { title: { text: literal(sweep.field) }, type: numeric ? (wide ? "log" : "linear") : "category", ...ticks };
+  return plot(chart("sweep"), traces, { xaxis, yaxis: { title: { text: "held-out loss" } }, showlegend: true });
+}

@@ -1,0 +1,110 @@
+"""Runs that start from another's checkpoint, in this process."""
+
+from dataclasses import replace
+
+import jax
+import pytest
+
+from executor.graph import Graph
+from infra import InputError
+from steps import AdamConfig, CheckpointConfig, MegatronSchedule, branch_step, train_step
+from steps.core.inference import LoadedModel
+from tests.support.reference import assert_close
+from tests.support.training import Runner, losses, read_metrics, tiny_config
+
+COOLING = AdamConfig(learning_rate=1e-2, warmup=2, decay=3)
+
+
+@pytest.fixture(scope="module")
+def family(mixture, tmp_path_factory):
+    """A finished parent, and a function that trains a step below it."""
+    prefix = str(tmp_path_factory.mktemp("family"))
+
+    def train(step, **options):
+        node = Graph([step], prefix).by_step[step]
+        (runner := Runner(node.config, node.path, **options)).run()
+        return runner
+
+    settings = {"checkpoints": CheckpointConfig(every_steps=3, keep_last=1)}
+    parent = train_step("parent", tiny_config(data=mixture, optimizer=COOLING, trainer=settings))
+    return parent, train(parent, held=[4]), train
+
+
+def assert_same_end(one, other):
+    assert losses(one.folder) == losses(other.folder)
+    assert one.result["eval/loss"] == other.result["eval/loss"]
+    assert_close(LoadedModel(one.folder).weights, jax.device_get(LoadedModel(other.folder).weights), 0)
+
+
+def test_the_start_of_decay_and_a_held_step_are_saved_and_outlive_pruning(family):
+    assert family[1].kept == ["step-0000004-epoch-1", "step-0000007-epoch-1-kept", "step-0000010-epoch-1"]
+
+
+def test_a_branch_that_changes_nothing_is_its_parent_bit_for_bit(family):
+    parent, trained, train = family
+    same = train(branch_step("same", parent, at=4))
+    assert same.seen == [5, 6, 7, 8, 9, 10]
+    assert_same_end(same, trained)
+
+
+def test_a_run_extended_from_where_its_decay_began_is_the_longer_run(family):
+    parent, trained, train = family
+    extended, scratch = (
+        train(branch_step("longer", parent, {"steps": 14})),
+        train(train_step("scratch", replace(parent.config, steps=14))),
+    )
+    assert (extended.seen[0], scratch.seen[0]) == (8, 1)
+    assert_same_end(extended, scratch)
+    assert 'branch_step(name, earlier, {"steps": 14}, at=7)' in scratch.config.advise({"steps"}, trained.folder)
+    assert "at=4" in replace(scratch.config, steps=8).advise({"steps"}, trained.folder)
+    assert scratch.config.advise({"steps", "seed"}, trained.folder) is None
+
+
+def test_with_weights_alone_the_steps_the_data_and_the_optimizer_start_again(family):
+    parent, trained, train = family
+    still = train(branch_step("still", parent, {"steps": 1, "optimizer.learning_rate": 0.0}, weights_only=True))
+    (row,) = read_metrics(still.folder)
+    assert (row["step"], row["eval/loss"]) == (1, trained.result["eval/loss"])
+
+
+def test_a_checkpoint_that_is_gone_is_named_before_any_work(family):
+    parent, trained, _ = family
+    config = Graph([branch_step("late", parent, at=6)], trained.folder.rpartition("/")[0]).nodes[-1].config
+    assert "no checkpoint at step 6" in config.describe_work()["warnings"][0]
+    with pytest.raises(InputError, match="branch at 4 or 7 or 10"):
+        config.check_inputs()
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"model.hidden_dim": 64}, {"weights_only": True}, "set hidden_dim=32"),
+        ({"steps": 7}, {}, "must exceed 7"),
+        ({"optimizer.learning_rat": 1}, {}, "did you mean 'learning_rate'"),
+        ({}, {"at": 11}, "ends at step 10"),
+        ({}, {"at": 0}, "1 or more"),
+    ],
+)
+def test_a_bad_branch_gets_a_remedy(mixture, changes, options, message):
+    parent = train_step("parent", tiny_config(data=mixture, optimizer=COOLING))
+    with pytest.raises(InputError, match=message):
+        Graph([branch_step("branch", parent, changes, **options)], "/prefix")
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        COOLING,
+        AdamConfig(warmup=5),
+        AdamConfig(warmup=0.1, decay=0.25, lr_schedule="linear"),
+        AdamConfig(schedule=MegatronSchedule(batch_size=8, style="cosine", warmup_samples=24, decay_samples=320)),
+        AdamConfig(
+            schedule=MegatronSchedule(batch_size=8, style="WSD", warmup_samples=20, decay_samples=320, wsd_samples=84)
+        ),
+    ],
+)
+def test_decay_starts_after_the_last_step_at_the_peak(optimizer):
+    rates = {step: optimizer.learning_rate_at(step, 40) for step in range(1, 41)}
+    assert optimizer.decay_start(40) == max(
+        step for step, rate in rates.items() if rate == pytest.approx(max(rates.values()))
+    )
