@@ -4,6 +4,7 @@ Two arms differ only in whether every token also passes through one shared exper
 arm without it, which is cheaper per token, trains for more steps. A last step compares them on held-out text.
 """
 
+from argparse import ArgumentParser
 from dataclasses import replace
 
 from executor import ExecutorStep, ResourceConfig, this_output_path
@@ -15,12 +16,13 @@ from steps import (
     Source,
     TrainConfig,
     TrainerConfig,
+    WandbConfig,
     compare_step,
     nemotron_mixture,
     python_mixture,
     run_at_scale,
+    seeded_steps,
     text_mixture,
-    train_step,
 )
 
 MODEL = ModelConfig(
@@ -45,7 +47,7 @@ FULL = TrainConfig(
     batch_size=512,
     seed=0,
     mp="params=float32,compute=bfloat16,output=bfloat16",
-    tracker=None,
+    tracker=WandbConfig(project="stepstone", tags=["grug", "moe", "exp4021"], group="exp4021-shared-expert"),
     optimizer=AdamConfig(
         learning_rate=3e-3, weight_decay=0.1, lr_schedule="cosine", decay=0.2, min_lr_ratio=0.1, warmup=1000
     ),
@@ -71,6 +73,7 @@ LOCAL = replace(
     resources=ResourceConfig.with_cpu(),
     batch_size=8,
     mp="float32",
+    tracker=None,
     optimizer=replace(FULL.optimizer, warmup=30),
     trainer=replace(FULL.trainer, checkpoints=CheckpointConfig(every_steps=60)),
     eval=replace(FULL.eval, eval_batch_size=8, steps_per_eval=100),
@@ -79,20 +82,25 @@ LOCAL = replace(
 SCALES = {"full": (FULL, 1e19), "local": (LOCAL, 1.5e12)}  # Each with its FLOPs for one arm.
 
 
-def arm(label: str, base: TrainConfig, flops: float, shared_dim: int) -> ExecutorStep:
+def arm(label: str, base: TrainConfig, flops: float, shared_dim: int, seeds: int) -> list[ExecutorStep]:
     model = replace(base.model, shared_expert_intermediate_dim=shared_dim)
     steps = model.steps_for(flops, base.batch_size)
-    return train_step(f"grug/exp4021-{label}", replace(base, model=model, steps=steps, run_id=f"exp4021-{label}"))
+    config = replace(base, model=model, steps=steps, run_id=f"exp4021-{label}")
+    return seeded_steps(f"grug/exp4021-{label}", config, seeds)
 
 
-def experiment(scale: str, text: Source | None = None) -> list[ExecutorStep]:
+def experiment(scale: str, text: Source | None = None, seeds: int = 1) -> list[ExecutorStep]:
     base, flops = SCALES[scale]
     if text:
         base = replace(base, data=text_mixture(text, base.model.vocab_size))
     widths = {"shared": base.model.shared_expert_intermediate_dim, "no-shared": 0}
-    arms = {label: arm(label, base, flops, width) for label, width in widths.items()}
+    arms = {label: arm(label, base, flops, width, seeds) for label, width in widths.items()}
     return [compare_step("grug/exp4021-compare", arms)]
 
 
+def flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--seeds", type=int, default=1, metavar="N", help="train each arm with this many seeds")
+
+
 if __name__ == "__main__":
-    run_at_scale(experiment, __doc__)
+    run_at_scale(experiment, __doc__, flags)

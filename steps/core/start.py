@@ -29,11 +29,12 @@ def _from_branch(trainer: Trainer, branch: Branch) -> Saved:
         raise InputError(branch.problem())
     wanted = trainer.abstract_state._asdict()
     others = {part: wanted[part] for part in branch.parts}
+    nothing: dict[str, Any] = dict.fromkeys(others)
     try:
         state = trainer.initial_state(load(folder, {"weights": wanted["weights"]})["weights"])
         if branch.weights_only:
             return Saved(0, state, b"", {})
-        state = state._replace(**dict[str, Any].fromkeys(others))  # Frees their memory first.
+        state = state._replace(**nothing)  # Frees their memory first.
         saved = load_saved(folder, others)
     except (FileNotFoundError, ValueError) as error:
         raise InputError(f"cannot load {folder} ({error}); restore its files, or redo that run with --force") from None

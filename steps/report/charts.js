@@ -84,7 +84,7 @@ class Curves {
     draw("rate", each("training", "optim/learning_rate"), this.log || this.spread(arms) > 30 ? { type: "log", exponentformat: "e" } : { rangemode: "tozero", exponentformat: "e" });
     const smooth = (metric) => each("training", metric).map((trace) => ({ ...trace, y: smoothed(trace.y) }));
     draw("throughput", smooth("throughput/tokens_per_second"), { rangemode: "tozero" });
-    draw("norm", each("training", "grad/norm", { opacity: 0.7 }), { type: "log" });
+    draw("norm", each("training", "grad/norm", { opacity: 0.7 }), { type: "log", nticks: 5, minorloglabels: "complete" });
     if (this.loaded) draw("load", this.experts(this.loaded), { rangemode: "tozero", tickformat: ".0%" });
   }
 

@@ -1,45 +1,115 @@
-"""The examples in the docs run, and their links lead somewhere."""
+"""The examples in the docs run, in one folder as a reader would have them, and their links lead somewhere."""
 
 import json
 import re
+import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support.corpus import ids_in
-from tests.support.project import ROOT, output
-from tests.support.training import losses
+from tests.support.project import ROOT, Project, output
+from tests.support.trackers import tensorboard_rows, wandb_sessions
+from tests.support.training import losses, read_metrics
+
+pytestmark = pytest.mark.xdist_group("docs")
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    name: source
+    for page in PAGES
+    for source, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", page.read_text(), re.DOTALL)
+}
 
 
-def run_examples(project, page):
-    runs = {}
-    for source, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
-        (project.folder / name).write_text(source)
-        runs[name] = project.launch([sys.executable, name, "--json"]).finish()
-    return runs
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("reader")) as project:
+        for name, source in EXAMPLES.items():
+            (project.folder / name).write_text(source)
+        for absent in ("ray", "gcsfs"):
+            (project.folder / f"{absent}.py").write_text("raise ImportError('a local run must do without this')")
+        (project.folder / "corpus.txt").write_bytes(
+            subprocess.check_output([sys.executable, "-m", "pydoc", "builtins"])
+        )
+        yield project
 
 
-def test_writing_an_experiment(project):
-    assert "8 words" in run_examples(project, "experiments.md")["words.py"].text
+def run(project, example, *flags, replacing=("", "")):
+    (project.folder / "now.py").write_text(EXAMPLES[example].replace(*replacing))
+    return project.launch([sys.executable, "now.py", *flags, "--json"]).finish()
 
 
-def test_data(project):
-    assert len(ids_in(run_examples(project, "data.md")["corpus.py"]["tokens/email"])) == 50_000
+def trained(run):
+    return [step["name"] for step in run.json["steps"] if "training" in step and step["state"] == "done"]
 
 
-def test_training_with_an_export_muon_and_a_block_of_ones_own(project):
-    for absent in ("ray", "gcsfs"):
-        (project.folder / f"{absent}.py").write_text("raise ImportError('training must do without this')")
-    runs = run_examples(project, "training.md")
-    assert json.loads(output(runs["small.py"]["small/exported"], "config.json"))["model_type"] == "llama"
-    adam, muon, parallel = (
-        losses(runs["custom.py"][f"small/{n}"]["output_path"]) for n in ("adam", "muon", "parallel")
-    )
+def test_every_example_is_run_here():
+    assert sorted(EXAMPLES) == sorted(set(re.findall(r'run\(reader, "(\w+\.py)"', Path(__file__).read_text())))
+
+
+def test_the_readmes_experiment_says_why_it_would_rerun(reader):
+    assert [*run(reader, "small.py").states] == ["tokenizer/text", "tokens/text", "small/adam"]
+    faster = run(reader, "small.py", "--dry-run", replacing=("learning_rate=0.01", "learning_rate=0.02"))
+    assert faster["small/adam"]["reason"] == "optimizer.learning_rate: 0.01 → 0.02"
+    longer = run(reader, "small.py", "--dry-run", replacing=("steps=40", "steps=60"))
+    assert 'branch_step(name, earlier, {"steps": 60}, at=30)' in longer.text
+
+
+def test_writing_an_experiment(reader):
+    assert "8 words" in run(reader, "words.py").text
+
+
+def test_data(reader):
+    assert len(ids_in(run(reader, "corpus.py")["tokens/email"])) == 50_000
+
+
+def test_training_with_an_export_muon_and_a_block_of_ones_own(reader):
+    custom = run(reader, "custom.py")
+    assert json.loads(output(custom["small/exported"], "config.json"))["model_type"] == "llama"
+    adam, muon, parallel = (losses(custom[f"small/{name}"]["output_path"]) for name in ("adam", "muon", "parallel"))
     assert adam[0] == muon[0] != parallel[0]
     assert adam[1] != muon[1]
     assert all(curve[-1] < curve[0] - 0.5 for curve in (adam, muon, parallel))
+
+
+def test_a_search_of_ones_own(reader):
+    assert "stopped at a width of 0.25" in run(reader, "halve.py").text
+
+
+def test_a_search_for_the_rate_then_a_branch_of_the_best(reader):
+    first = run(reader, "study.py", "--max-concurrent", 1)
+    *trials, branch = trained(first)
+    scores = [read_metrics(first[name]["output_path"])[-1]["eval/loss"] for name in trials]
+    assert (branch, first["study/search"]["output_path"]) == (
+        "study/longer",
+        first[trials[np.argmin(scores)]]["output_path"],
+    )
+    parent, longer = losses(first["study/search"]["output_path"]), losses(first[branch]["output_path"])
+    assert (len(longer), longer[:31]) == (60, parent[:31])
+    assert np.load(f"{first['study/weights']['output_path']}/weights.npz")["embedding"].shape == (512, 32)
+
+    assert set(run(reader, "study.py").states.values()) == {"cached"}
+    wider = run(reader, "study.py", replacing=("threshold=0.05", f"threshold=99, max_trials={len(trials) + 1}"))
+    assert trained(wider) == [f"study/search/learning_rate={0.002 * 8 ** len(trials)}"]
+
+
+def test_the_report_of_that_study(reader, browser):
+    study = run(reader, "study.py")
+    browser.open(reader.stepstone("report").json["report"])
+    rates = [float(name.partition("=")[2]) for name in study.states if "=" in name]
+    _, dots, _, chosen = browser.plotted("sweep")
+    assert (dots["x"], chosen["y"]) == (rates, [min(dots["y"])])
+    assert len(browser.lines_drawn("rate")) == len(rates) + 1
+    browser.assert_quiet()
+
+
+def test_trackers(reader):
+    folder = Path(run(reader, "tracked.py")["small/tracked"]["output_path"])
+    assert wandb_sessions(reader.folder)[0][1] == (rows := read_metrics(folder))
+    assert len(tensorboard_rows(folder / "tensorboard")) == len(rows) == 40
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -93,6 +93,27 @@ def test_a_second_run_is_cached_and_light(finished):
     assert imported(again) & {"executor", *HEAVY} == {"executor"}
 
 
+def test_its_report_draws_both_arms_and_their_experts(finished, browser):
+    browser.open(finished[1].json["report"])
+    last = {
+        arm: read_metrics(finished[1][f"grug/{arm}"]["output_path"])[-1]
+        for arm in ("exp4021-shared", "exp4021-no-shared")
+    }
+    assert {trace["name"]: trace["y"][-1] for trace in browser.plotted("held-out")} == pytest.approx(
+        {arm: row["eval/loss"] for arm, row in last.items()}, rel=1e-4
+    )
+    assert len(browser.lines_drawn("load")) == 8
+    assert browser.texts("#differences th") == ["run", "model.shared_expert_intermediate_dim", "steps"]
+    browser.assert_quiet()
+
+
+def test_more_seeds_reuse_the_arms(finished):
+    states = finished[0].plan("--seeds", 3).states
+    added = [f"{arm}-seed{seed}" for arm in (SHARED, NO_SHARED) for seed in (1, 2)]
+    assert {name for name, state in states.items() if state != "cached"} == {*added, COMPARE}
+    assert "seeds must be" in finished[0].plan("--seeds", 0, status=2).text
+
+
 def test_a_finished_arm_can_be_scored_and_sampled(finished):
     project, _ = finished
     assert 1 < project.stepstone("eval", SHARED, "kit.py").json["bits_per_byte"] < 4
@@ -127,6 +148,7 @@ def test_installed_from_git_it_runs_beside_a_users_own_experiments(finished, pro
     shutil.copytree(finished[0].prefix, project.prefix)
     run = project.launch([python, *MAIN_JOB, "--force", COMPARE, "--strict", "--json"], PYTHONPATH="").finish()
     assert (run[SHARED]["state"], run[COMPARE]["state"]) == ("cached", "done")
+    assert "Plotly.react" in Path(run.json["report"]).read_text()
     project.write(
         """
         import executor

@@ -1,0 +1,53 @@
+"""`python -m experiments.unit_scaling`, as it is shipped."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from experiments.unit_scaling import ARMS, experiment
+from tests.support.corpus import documents
+from tests.support.project import output
+from tests.support.training import losses
+
+
+@pytest.fixture
+def project(project):
+    project.target = ["-m", "experiments.unit_scaling"]
+    return project
+
+
+def test_the_full_scale_is_the_papers(project):
+    plan = project.plan("--scale", "full")
+    assert {plan[f"unit-scaling/{arm}"]["training"]["tokens"] for arm in ARMS} == {2**20 * 8 * 256}
+    assert {f"unit-scaling/{arm}-test" for arm in ARMS} < plan.states.keys()
+    config = experiment("full")[1].config.runs["unit-fp16"][0].config
+    assert (config.model.head_size, config.job.weight_bytes, config.trainer.loss_scale) == (64, 2, None)
+    assert [config.optimizer.learning_rate_at(step, 2**20) for step in (2**16, 2**20)] == [2**-7, 2**-22]
+
+
+def test_a_sweep_is_planned_as_far_as_it_is_known(project):
+    plan = project.plan("--sweep")
+    trials = [step["name"].partition("/")[2] for step in plan.json["steps"] if "training" in step]
+    assert trials == [f"regular-sweep/learning_rate={2**-12}", f"unit-sweep/learning_rate={2**-8}"]
+    assert plan["unit-scaling/unit-fp16"]["output_path"] is None
+
+
+def test_a_profile_of_two_steps_on_ones_own_text(project):
+    (project.folder / "text.txt").write_text(" ".join(documents(300)))
+    folder = Path(project.run("--profile", "--data", "text.txt")["unit-scaling/profile"]["output_path"])
+    assert len(losses(folder)) == 1 and list(folder.glob("profile/**/*.xplane.pb"))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_in_float16_it_ends_close_to_float32(project):
+    run = project.start("--export", XLA_FLAGS="").finish(seconds=1700)
+    comparison = json.loads(output(run["unit-scaling/compare"], "comparison.json"))
+    narrow, wide = (comparison["runs"][arm]["bits_per_byte"] for arm in ("unit-fp16", "unit-fp32"))
+    assert abs(narrow - wide) < 0.05
+    assert max(narrow, wide) < 0.6 * comparison["unigram"]["bits_per_byte"]
+    weights = np.load(f"{run['unit-scaling/unit-fp16-npz']['output_path']}/weights.npz")["output"]
+    assert np.array_equal(weights, weights.astype(np.float16))
+    assert [*json.loads(output(run["unit-scaling/scales"], "scales.json"))["scales"]] == ["regular", "unit"]

@@ -1,0 +1,142 @@
+"""The report, in Chromium, for steps that leave what training would."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from steps.report.curves import thin
+from tests.support.project import Project
+
+pytestmark = pytest.mark.xdist_group("report")
+
+HOSTILE = "</script><img src=//127.0.0.1:9/x onerror=alert(1)><b>${data} %{x}"
+EXPERIMENT = (
+    f"HOSTILE = {HOSTILE!r}"
+    + """
+import json
+
+@dataclass(frozen=True)
+class Run(IdentityConfig):
+    rate: float
+    remark: str
+    rows: int = int(os.environ.get("ROWS", 50))
+    out: str = runtime_field(default=this_output_path())
+
+    def describe_work(self):
+        return {"training": {"steps": self.rows, "tokens": 10 * self.rows, "flops": 700 * self.rows, "parameters": 9}}
+
+def train(config):
+    row = '{"step": %d, "train/loss": %f, "optim/learning_rate": 0.1, "throughput/tokens_per_second": 5.0%s}\\n'
+    with open_file(f"{config.out}/metrics.jsonl", "w") as file:
+        for n in range(1, config.rows + 1):
+            held_out = f', "eval/loss": {config.rate}' * (n % (config.rows // 5) == 0)
+            file.write(row % (n, 99 if n == 33 else 1 / n, held_out))
+    if config.rate == 4 and current_attempt().epoch == 1:
+        current_attempt().commit(20)
+        raise Preempted
+    begin({"name": f"rate{config.rate}"})
+
+def draw(config):
+    write(config, "summary.txt", HOSTILE)
+    write(config, "a.plotly.json", json.dumps({"data": [{"x": [1, 2], "y": [3, 4]}]}))
+    write(config, "b.plotly.json", HOSTILE)
+    write(config, "c.svg", '<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"><script>alert(1)</script></svg>')
+
+def fail(config):
+    raise RuntimeError(HOSTILE)
+
+runs = [ExecutorStep(f"runs/{rate}", train, Run(rate, HOSTILE * (rate == 2)), HOSTILE) for rate in (1, 2, 4, 8)]
+steps = [step("figures", *runs, fn=draw), step("broken", fn=fail)]
+for n in range(int(os.environ.get("MORE", 0))):
+    steps.append(step(f"more/{n}", steps[1 + n // 2]))
+executor_main(steps, HOSTILE)
+"""
+)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("large")) as project:
+        project.write(EXPERIMENT)
+        run = project.run(status=1, ROWS="250000", MORE="994")
+        (project.folder / "experiment.py").unlink()
+        yield project, run
+
+
+@pytest.fixture
+def page(browser, large):
+    browser.open(large[1].json["report"])
+    yield browser
+    browser.assert_quiet()
+
+
+def test_a_thousand_steps_and_a_million_rows_are_thinned_and_drawn(page, large):
+    assert f"Report: {large[1].json['report']}" in large[1].text
+    assert Path(large[1].json["report"]).stat().st_size < 7e6
+    assert len(page.texts(".graph g")) == len(page.texts("#steps tbody tr")) == 1000
+    for chart, lines in {"held-out": 4, "training": 8, "rate": 4, "throughput": 4, "figure": 1}.items():
+        assert [width > 100 for width in page.lines_drawn(chart)] == [True] * lines
+    assert max(page.plotted("training")[0]["y"]) == 99
+    dots = [trace for trace in page.plotted("sweep")[1::2] if trace["x"]]
+    assert sorted(pair for each in dots for pair in zip(each["x"], each["y"], strict=True)) == [
+        (n, n) for n in (1, 2, 4, 8)
+    ]
+
+
+def test_it_says_what_differs_and_what_went_wrong(page):
+    assert page.texts("#differences th") == ["run", "rate", "remark"]
+    assert page.texts("header .pill") == ["5 done", "1 failed", "994 blocked"]
+    assert page.texts("#attempts .pill") == ["preempted", "done", "error"]
+
+
+def test_the_axis_can_be_tokens_or_flops(page):
+    for choice, each_step in enumerate([1, 10, 700]):
+        page.run(f"""var select = document.querySelector('[aria-label="x axis"]'); select.value = {choice}""")
+        page.run("select.dispatchEvent(new Event('change'))")
+        assert page.plotted("held-out")[0]["x"][-1] == 250_000 * each_step
+
+
+def test_users_text_stays_text(page):
+    assert page.texts("h1") == page.texts("#summaries pre") == [HOSTILE]
+    for place in ("#differences td", "#steps td", "#attempts td"):
+        assert any(HOSTILE in text for text in page.texts(place))
+    assert any(HOSTILE in text for text in page.texts("[data-chart=sweep] .legendtext"))
+    assert page.run("[...document.querySelectorAll('main img, main b')].map((each) => each.naturalWidth)") == [9]
+    assert "This is no Plotly figure" in page.texts("#figures")[0]
+
+
+def test_the_command_needs_only_the_prefix(large):
+    project, _ = large
+    assert Path(project.stepstone("report", "experiment", "--output", "mine.html").json["report"]).name == "mine.html"
+    assert "did you mean 'experiment'" in project.stepstone("report", "experimnet", status=2).text
+    assert "ends in .html" in project.stepstone("report", "--output", "kit.py", status=2).text
+    assert "no experiment has run" in project.stepstone("report", "--prefix", "elsewhere", status=2).text
+
+
+def test_while_training_goes_on_in_a_bucket(browser, tmp_path, bucket):
+    with Project(tmp_path, bucket) as project:
+        project.write(EXPERIMENT)
+        run = project.start_held("rate2", "--run-only", "runs/2")
+        browser.open(project.stepstone("report", "--output", "now.html").json["report"])
+        assert (browser.texts("#results .pill"), len(browser.lines_drawn("held-out"))) == (["running"], 1)
+        browser.assert_quiet()
+        project.let_go("rate2")
+        assert run.finish().json["report"].startswith(f"{bucket}/_reports/experiment-")
+        assert "report" not in project.run("--run-only", "runs/2").json
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_thinning_keeps_the_last_row_the_highest_loss_and_the_order(seed):
+    rng = random.Random(seed)
+    rows = [
+        {"step": n, "train/loss": round(rng.expovariate(1), 3)} | ({"eval/loss": n} if n % 7 == 0 else {})
+        for n in range(1, rng.choice([2, 9, 300, 5000]))
+    ]
+    found = thin("".join(f"{json.dumps(row)}\n" for row in rows).encode() + b'{"step": 9', rng.choice([1, 500, 10**6]))
+    steps, evaluated = found["training"]["step"], [row["step"] for row in rows if "eval/loss" in row]
+    assert (found["last"], steps[-1], steps) == (rows[-1], len(rows), sorted(set(steps)))
+    assert max(found["training"]["peak"]) == max(row["train/loss"] for row in rows)
+    assert len(steps) <= 1000
+    assert found["evaluations"].get("eval/loss", [])[-1:] == evaluated[-1:]
