@@ -1,30 +1,21 @@
 """From the steps that an experiment declares to their paths. Reads the source and local inputs, never the store."""
 
-import dataclasses
-import functools
 import posixpath
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from executor.declaration import check_relative, read_values, resources_of
 from executor.identity.code import CodeReader
 from executor.identity.equivalence import KEY_LENGTH, key_for
 from executor.identity.literals import literal
 from executor.identity.modules import forget_sources
 from executor.identity.values import Values, digest_of
-from executor.records.layout import META
 from executor.search import Search, SearchStep
-from executor.step import ExecutorStep, InputName, LocalInput, OutputName, PathMarker, substitute
+from executor.step import ExecutorStep, InputName, LocalInput, OutputName, PathMarker, ask, substitute
 from infra import InputError, ResourceConfig
-from infra.errors import require_int, require_number
 from infra.fields import IDENTITY, RECORDED, RUNTIME
 from infra.storage import is_remote, normalise
-
-_DEFERRED = 0x20 | 0x80 | 0x200  # The flags of a generator, a coroutine and an async generator.
-_ONE_CPU = ResourceConfig()
-_LONGEST_PART = 255 - 1 - KEY_LENGTH
-_BAD_PART = re.compile(rf"(?:^|/)(?:\.{{0,2}}|{re.escape(META)})(?:/|$)|[\x00-\x1f\x7f\\\ud800-\udfff]")
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +54,7 @@ class Graph:
         forget_sources()
         self.prefix = prefix
         self.code = CodeReader()
-        self.roots = [_as_step(step) for step in steps]
+        self.roots = [_as_step(step) for step in _flattened(steps)]
         self.searches: dict[ExecutorStep, Search] = {}
         self.by_step: dict[ExecutorStep, Node] = {}
         self._by_path: dict[str, Node] = {}
@@ -93,7 +84,9 @@ class Graph:
                 elif step in open_steps:
                     self._close(step, open_steps.pop(step))
                 else:
-                    open_steps[step] = opened = self._search(step) if isinstance(step, SearchStep) else _read(step)
+                    open_steps[step] = opened = (
+                        self._search(step) if isinstance(step, SearchStep) else read_values(step)
+                    )
                     inputs = [each.step for each in reversed(_inputs(opened)) if each.step is not None]
                     for other in inputs:
                         if other in open_steps:
@@ -105,7 +98,7 @@ class Graph:
 
     def _search(self, step: ExecutorStep) -> Search:
         if step not in self.searches:
-            _check_relative("a name", step.name)
+            check_relative("a name", step.name)
             if step.override_output_path is not None:
                 raise InputError("a search has no folder of its own, so it takes no output path")
             self.searches[step] = Search(step)
@@ -146,8 +139,7 @@ class Graph:
         key = self._key(step, digest)
         path = _join(self.prefix, key)
         config = self._resolve(step.config, path)
-        if hasattr(config, "check_config"):
-            config.check_config()
+        ask(config, "check_config")
         needs = {other: None for other, _, blocks in links if blocks}
         node = Node(
             step,
@@ -157,7 +149,7 @@ class Graph:
             config,
             values,
             self.code.record(step.fn, values.code),
-            _resources(step, config),
+            resources_of(step, config),
             needs=list(needs),
             watches=list({other: None for other, _, _ in links if other not in needs}),
             inputs=list({other: None for other, kind, _ in links if kind != RUNTIME}),
@@ -179,7 +171,7 @@ class Graph:
             if not key.startswith(f"{self.prefix}/"):
                 return key
         key = key.removeprefix(f"{self.prefix}/").removeprefix("./")
-        _check_relative("override_output_path", key)
+        check_relative("override_output_path", key)
         return key
 
     def _resolve(self, config: Any, own_path: str) -> Any:
@@ -210,6 +202,11 @@ class Graph:
                     )
 
 
+def _flattened(steps: Any) -> Iterator[object]:
+    for each in steps.values() if isinstance(steps, Mapping) else steps:
+        yield from _flattened(each) if isinstance(each, Mapping | list | tuple) else [each]
+
+
 def _as_step(target: object) -> ExecutorStep:
     step = target.step if isinstance(target, InputName) else target
     if not isinstance(step, ExecutorStep):
@@ -223,63 +220,10 @@ def _inputs(opened: Values | Search) -> list[InputName]:
     return [reference.input for reference in opened.references]
 
 
-def _read(step: ExecutorStep) -> Values:
-    _check_relative("a name", step.name)
-    if not callable(step.fn):
-        raise InputError(f"fn must be a function, not {step.fn!r}; pass the function itself, without calling it")
-    if code := getattr(step.fn, "__code__", None):
-        if code.co_flags & _DEFERRED:
-            raise InputError("calling an async or generator fn would not run its body; wrap it in a plain function")
-    elif (
-        isinstance(step.fn, functools.partial)
-        and substitute(given := (step.fn.args, step.fn.keywords), repr) is not given
-    ):
-        raise InputError("markers work in the config, not in a partial's arguments; move them there")
-    if not isinstance(step.env_vars, Iterable):
-        raise InputError(f"env_vars must be a list of names or a dict, not {step.env_vars!r}")
-    if step.version is not None and type(step.version) not in (int, str):
-        raise InputError(f"version must be an int or a str, not {step.version!r}")
-    require_int("max_retries", step.max_retries, minimum=0)
-    require_int("max_preemptions", step.max_preemptions, minimum=0)
-    require_number("stall_seconds", step.stall_seconds)
-    values = Values()
-    try:
-        values.add(step.config)
-    except RecursionError:
-        raise InputError("its config contains itself; a config must be a finite tree of values") from None
-    for field, _, reference in values.references:
-        if not isinstance(reference.step, ExecutorStep | None):
-            raise InputError(f"{field}: output_path_of takes an ExecutorStep, not {reference.step!r}")
-    return values
-
-
-def _check_relative(what: str, name: object) -> None:
-    if not isinstance(name, str) or _BAD_PART.search(name):
-        raise InputError(f"{what} must be a path that stays inside the prefix, such as 'text/clean', not {name!r}")
-    if len(name) > 60 and any(len(part.encode()) > _LONGEST_PART for part in name.split("/")):
-        raise InputError(f"each part of {what} may have {_LONGEST_PART} bytes at most; shorten it")
-
-
 def _join(folder: str, name: str | None) -> str:
     if not name:
         return folder
     return name if is_remote(name) else posixpath.join(folder, name)
-
-
-def _resources(step: ExecutorStep, config: Any) -> ResourceConfig:
-    if step.resources is not None:
-        resources = substitute(step.resources, lambda marker: marker)
-        if not isinstance(resources, ResourceConfig):
-            raise InputError(f"resources must be a ResourceConfig, such as with_tpu('v5p-8'), not {resources!r}")
-        return resources
-    if dataclasses.is_dataclass(config):
-        fields: Iterable[Any] = (getattr(config, name, None) for name in config.__dataclass_fields__)
-    else:
-        fields = config.values() if isinstance(config, Mapping) else ()
-    found = {value for value in fields if isinstance(value, ResourceConfig)}
-    if len(found) > 1:
-        raise InputError("its config holds several ResourceConfigs; say which is the step's own with resources=")
-    return found.pop() if found else _ONE_CPU
 
 
 def _refuse_difference(first: Node, second: Node) -> None:

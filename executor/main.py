@@ -19,12 +19,11 @@ from executor.records.layout import SUMMARY_FILE
 from executor.records.runs import RunRecord
 from executor.running.decisions import record_acceptances
 from executor.running.preflight import pickle_call
-from executor.step import ExecutorStep, InputName
 from infra import InputError
 from infra.errors import require_int
 from infra.storage import store_for
 
-Steps = Iterable[ExecutorStep | InputName]
+Steps = Iterable[Any]  # Steps, paths in them, and lists and dicts of those.
 
 
 def executor_main(
@@ -71,8 +70,12 @@ def executor_main(
 
 
 def _carry_out(plan: Plan, flags: Flags, record: RunRecord, report: dict[str, Any]) -> int:
+    def write_record() -> None:
+        record.write(as_record(plan), is_whole=not plan.graph.unplaced)
+
     entries = list(plan.entries.values())
     print(plan_table(plan), flush=True)
+    _print_errors(plan)
     if flags.strict and any(entry.drift and not entry.accept for entry in entries):
         print("error: there is drift, which --strict forbids; nothing was run", file=sys.stderr)
         return FAILED
@@ -82,26 +85,33 @@ def _carry_out(plan: Plan, flags: Flags, record: RunRecord, report: dict[str, An
         }
         for entry in by_code.values():
             pickle_call(entry.node)
-        return OK
+        return FAILED if plan.has_broken_search else OK
     record_acceptances(plan, entries)
     explain(plan, plan.grow())  # A search may have been waiting for a folder that is now adopted.
+    _print_errors(plan)
     has_work, interrupted = any(entry.to_run for entry in plan.entries.values()), False
     if has_work:
         from executor.running.run import run_plan
 
         print()
-        interrupted = run_plan(plan, flags, lambda: record.write(as_record(plan)))
+        interrupted = run_plan(plan, flags, write_record)
         print(run_summary(plan))
     with contextlib.suppress(OSError):  # A read-only prefix still serves hits.
-        record.write(as_record(plan))
+        write_record()
     if not interrupted:
         _print_summaries(plan)
-    if has_work:
+    if has_work or record.has_other_steps:  # Else its page shows these steps already.
         report["report"] = _leave_page(plan.graph.prefix, record)
     if interrupted:
         print(f"Interrupted. The same command{', without --force,' * bool(flags.force)} carries on from here.")
         return INTERRUPTED
-    return FAILED if plan.halted or any(entry.state in ("failed", "blocked") for entry in plan.entries.values()) else OK
+    has_failed = any(entry.state in ("failed", "blocked") for entry in plan.entries.values())
+    return FAILED if has_failed or plan.has_broken_search else OK
+
+
+def _print_errors(plan: Plan) -> None:
+    while plan.errors:
+        print(*map(printable, plan.errors.pop(0).splitlines()), sep="\n", file=sys.stderr)
 
 
 def _print_summaries(plan: Plan) -> None:

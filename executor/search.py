@@ -29,8 +29,21 @@ class Decision:
 Deciding = Generator[Any, Any, ExecutorStep | Decision]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class SearchStep(ExecutorStep):
     """It has no folder, and stands for the step that its `fn` chooses."""
+
+    like: ExecutorStep | None = None  # Of a kind with all that it could choose, so mistakes in its use show early.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeferredStep(SearchStep):
+    """A step that can be made only once some searches have chosen. It waits for their choice, not for its result.
+
+    Whatever they try is asked to keep its checkpoint at `starts_from`.
+    """
+
+    starts_from: int | None = None
 
 
 def search_step(name: str, decide: Callable[[], Deciding], description: str | None = None) -> ExecutorStep:
@@ -51,6 +64,7 @@ class Search:
         self.trials: list[ExecutorStep] = []  # All that it has yielded.
         self.inputs: list[ExecutorStep] = []  # What it waits for, and in the end what it chose.
         self.decision: Decision | None = None
+        self.failure: str | None = None
         self._request: Any = None
         decide: Any = step.fn
         self._course: Deciding = decide()
@@ -58,11 +72,8 @@ class Search:
             raise InputError("a search's function must yield the steps that it waits for; this one has no yield")
         self._send(None)
 
-    def resume(self, finished: Callable[[Any], Finished]) -> None:
-        try:
-            self._send(substitute(self._request, finished))
-        except InputError as error:
-            raise InputError(f"step {self.step.name!r}: {error}") from None
+    def resume(self, answer_for: Callable[[Any], Finished | ExecutorStep]) -> None:
+        self._send(substitute(self._request, answer_for))
 
     def _send(self, answer: Any) -> None:
         try:

@@ -30,7 +30,8 @@ class ExecutorStep:
     `InputError` for bad values, and `describe_work()` returns figures for the plan to show, as `{topic: {name: n}}`
     and `{"warnings": [...]}`. Before a run does any work, `check_inputs()` may look at files and servers.
     `starts_from()` maps the paths of inputs to the checkpoints of theirs that it needs kept. `advise(fields, path)` may
-    return a hint for the plan, where the step differs in those fields from the earlier one at that path.
+    return hints for the plan, where the step differs in those fields from the earlier one at that path. They replace
+    the offer to declare the two equivalent.
     """
 
     name: str
@@ -212,3 +213,9 @@ def _with_items(mapping: Mapping[Any, Any], pairs: list[tuple[Any, Any]]) -> Map
     result.clear()
     result.update(dict(pairs))
     return result
+
+
+def ask(config: Any, method: str, *arguments: Any) -> Any:
+    """Call one of the methods that a config may have. None if it has not."""
+    found = getattr(config, method, None)
+    return found(*arguments) if callable(found) else None

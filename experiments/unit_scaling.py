@@ -112,8 +112,10 @@ def family(name: str, base: TrainConfig, rate: float) -> TrainConfig:
 
 def searched_arm(label: str, search: ExecutorStep) -> ExecutorStep:
     def at_the_best_rate() -> Any:
-        best = yield search
-        return train_step(f"unit-scaling/{label}", with_changes(best.step.config, ARMS[label] | {"run_id": None}))
+        best, changes = (yield search).step, ARMS[label]
+        if not changes:  # The best trial is this arm.
+            return best
+        return train_step(f"unit-scaling/{label}", with_changes(best.config, changes | {"run_id": None}))
 
     return search_step(f"unit-scaling/{label}", at_the_best_rate)
 

@@ -31,7 +31,10 @@ def branch_step(
     if at is None:
         at = config.steps if weights_only else config.optimizer.decay_start(config.steps)
         if at <= config.inherited_steps:
-            raise InputError(f"{parent.name} has no checkpoint from before its decay; name a step with at=")
+            raise InputError(
+                f"the learning rate of {parent.name} decays from its start, so there is no flat stretch to carry on; "
+                f"give it an optimizer.decay, or take its end with at={config.steps} or weights_only=True"
+            )
     require_int(f"at, a step that {parent.name} trains,", at, minimum=config.inherited_steps + 1)
     if at > config.steps:
         raise InputError(f"{parent.name} ends at step {config.steps:,}, so nothing can start at {at:,}; lower at=")

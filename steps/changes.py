@@ -10,6 +10,8 @@ from infra.errors import suggest
 
 T = TypeVar("T")
 
+_MARKED = (VersionedValue, UnversionedValue)
+
 
 def with_changes(config: T, changes: Mapping[str, Any]) -> T:
     """`with_changes(config, {"optimizer.learning_rate": 1e-3, "data.components.code.weight": 2.0})`."""
@@ -20,18 +22,25 @@ def with_changes(config: T, changes: Mapping[str, Any]) -> T:
     return config
 
 
+def _parts(value: Any) -> dict[Any, Any]:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(value) if isinstance(value, Mapping) else {}
+
+
 def _changed(old: Any, names: list[str], value: Any, path: str) -> Any:
+    if isinstance(old, _MARKED) and (names or not isinstance(value, _MARKED)):  # A new value is marked as the old was.
+        return type(old)(_changed(old.value, names, value, path))
     if not names:
         return value
-    if isinstance(old, VersionedValue | UnversionedValue):
-        return type(old)(_changed(old.value, names, value, path))
-    if isinstance(old, Mapping):
-        parts = dict(old)
-    elif dataclasses.is_dataclass(old) and not isinstance(old, ExecutorStep):
-        parts = {field.name: getattr(old, field.name) for field in dataclasses.fields(old)}
-    else:
+    if isinstance(old, ExecutorStep):
+        raise InputError(f"cannot change {path} inside the step {old.name!r}; change a config, or use branch_step")
+    if not (parts := _parts(old)) and not isinstance(old, Mapping):
         raise InputError(f"cannot change {path}, since {old!r:.60} has no fields; give that part a whole new value")
     if (name := names[0]) not in parts:
-        raise InputError(f"cannot change {path}, since there is no {name!r}; {suggest(name, map(str, parts))}")
+        deeper = [f"{outer}.{name}" for outer, part in parts.items() if name in _parts(part)]
+        raise InputError(
+            f"cannot change {path}, since there is no {name!r}; {suggest(name, deeper or map(str, parts))}"
+        )
     new = {name: _changed(parts[name], names[1:], value, path)}
     return parts | new if isinstance(old, Mapping) else dataclasses.replace(old, **new)

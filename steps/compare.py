@@ -14,7 +14,8 @@ from infra.storage import store_for
 from infra.units import format_count
 from steps.core import saved_run
 from steps.core.mixture import Mixture
-from steps.runs import Runs, after_searches, by_label, config_of, require_held_out, scored_alike
+from steps.runs import NOT_ALIKE, Runs, after_searches, by_label, config_of, require_held_out, scored_alike
+from steps.versions import shipped_step
 
 FORMAT = 1
 _UNIGRAM_SAMPLE_TOKENS = 2**24  # From each component.
@@ -32,14 +33,14 @@ class CompareConfig(IdentityConfig):
 
 
 @after_searches
-def compare_step(name: str, runs: Runs) -> ExecutorStep:
+def compare_step(name: str, runs: Runs, **options: Any) -> ExecutorStep:
     """Leaves the held-out losses by label, in `summary.txt` and `comparison.json`. A list of runs is an arm's seeds."""
     groups = by_label(runs, "compare_step")
     for label, group in groups.items():
         for run in group:
             require_held_out(config_of(run, "compare_step"), label)
     data = config_of(groups[min(groups)][0], "compare_step").data
-    return ExecutorStep(name, _compare, CompareConfig(groups, data), version=1)
+    return shipped_step(name, _compare, CompareConfig(groups, data), 1, **options)
 
 
 def _compare(config: CompareConfig) -> None:
@@ -109,7 +110,7 @@ def _table(arms: dict[str, Arm], unigram: Arm) -> list[str]:
 
 
 def _warnings(arms: dict[str, Arm], alike: bool) -> list[str]:
-    lines = [] if alike else ["WARNING: the runs were evaluated on different text, so their scores do not compare."]
+    lines = [] if alike else [f"WARNING: {NOT_ALIKE}."]
     for label, arm in arms.items():
         for seed in arm["seeds"]:
             if seed["outcome"] != "success":

@@ -14,6 +14,7 @@ from steps.core.config import EvalConfig, TrainConfig
 from steps.core.mixture import Mixture, check_tokens
 from steps.runs import after_searches, config_of
 from steps.train import join_gang
+from steps.versions import shipped_step
 
 FORMAT = 1
 
@@ -40,6 +41,7 @@ def evaluate_step(
     *,
     max_sequences: int | None = None,
     resources: ResourceConfig | None = None,
+    **options: Any,
 ) -> ExecutorStep:
     """Score the final weights on all of each set, or on `max_sequences` of it, by default on the run's hardware."""
     config = config_of(run, "evaluate_step")
@@ -54,7 +56,8 @@ def evaluate_step(
         resources=resources or config.resources,
     )
     work = EvaluateConfig(run, dict(sets), max_sequences, trained_as)
-    return ExecutorStep(name, _evaluate, work, resources=trained_as.resources, version=1, env_vars=run.env_vars)
+    options = {"env_vars": run.env_vars, "resources": trained_as.resources} | options
+    return shipped_step(name, _evaluate, work, 1, **options)
 
 
 def _evaluate(config: EvaluateConfig) -> None:

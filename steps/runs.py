@@ -1,18 +1,24 @@
 """For the steps that take training runs as their input."""
 
 import functools
+import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, ParamSpec
 
-from executor import ExecutorStep, InputError, search_step, unwrap_versioned_value
-from executor.search import Deciding, SearchStep
+from executor import ExecutorStep, InputError, unwrap_versioned_value
+from executor.search import Deciding, DeferredStep, SearchStep
 from executor.step import substitute
+from infra.errors import require_int
 from steps.core.config import TrainConfig
 
 P = ParamSpec("P")
 Runs = Mapping[str, ExecutorStep | Sequence[ExecutorStep]]  # By label. Several under one label differ in their seed.
-Maker = Callable[Concatenate[str, Any, P], ExecutorStep]
+
+NOT_ALIKE = (
+    "the runs were evaluated on different text, so their scores do not compare; "
+    "give them the same validation sets, max_seq_len and eval.eval_batch_size"
+)
 
 
 def config_of(run: Any, taker: str) -> TrainConfig:
@@ -40,20 +46,37 @@ def scored_alike(results: Iterable[dict[str, Any]]) -> bool:
     return len({json.dumps([each["held_out"], each["held_out_sets"]], sort_keys=True) for each in results}) <= 1
 
 
-def after_searches(make: Maker[P]) -> Maker[P]:
+def after_searches(make: Callable[P, ExecutorStep]) -> Callable[P, ExecutorStep]:
     """Lets `make(name, runs, ...)` be given searches for runs. It is then called later, with what they chose."""
+    signature = inspect.signature(make)
+    _, runs, *_ = signature.parameters
 
     @functools.wraps(make)
-    def wrapper(name: str, runs: Any, /, *args: P.args, **options: P.kwargs) -> ExecutorStep:
-        given: list[Any] = []
-        substitute(runs, given.append)
+    def wrapper(*args: P.args, **options: P.kwargs) -> ExecutorStep:
+        call, given = signature.bind(*_copied(args), **_copied(options)), list[Any]()
+        substitute(call.arguments[runs], given.append)
         if not any(isinstance(each, SearchStep) for each in given):
-            return make(name, runs, *args, **options)
+            return make(*args, **options)
+        name, subject = call.args[:2]
+
+        def make_with(choices: Iterable[Any]) -> ExecutorStep:
+            call.arguments[runs] = substitute(subject, dict(zip(given, choices, strict=True)).__getitem__)
+            return make(*call.args, **call.kwargs)
 
         def decide() -> Deciding:
-            chosen = dict(zip(given, (yield given), strict=True))
-            return make(name, substitute(runs, lambda each: chosen[each].step), *args, **options)
+            return make_with((yield given))
 
-        return search_step(name, decide)
+        if (at := call.arguments.get("at")) is not None:
+            require_int("at", at)
+        stand_ins = [getattr(each, "like", each) for each in given]
+        like = make_with(stand_ins) if all(stand_ins) else None
+        return DeferredStep(name, decide, None, like=like, starts_from=at)  # type: ignore[arg-type]
 
     return wrapper
+
+
+def _copied(value: Any) -> Any:
+    """The caller may go on to change its dicts and lists."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value

@@ -14,6 +14,7 @@ from infra.storage import store_for
 from steps.core.config import EvalConfig, TrainConfig
 from steps.core.optimizer import AdamConfig
 from steps.train import train_step
+from steps.versions import shipped_step
 
 FORMAT = 1
 _FLOAT16_LIMITS = {"float16: smallest normal": 2.0**-14, "float16: smallest": 2.0**-24}
@@ -29,7 +30,7 @@ class ScalesConfig(IdentityConfig):
             config.check_config()
 
 
-def scales_step(name: str, configs: Mapping[str, TrainConfig]) -> ExecutorStep:
+def scales_step(name: str, configs: Mapping[str, TrainConfig], **options: Any) -> ExecutorStep:
     """On a CPU, and training nothing. Leaves `scales.json`, a summary, and a figure for the report."""
     if not isinstance(configs, Mapping) or not configs:
         raise InputError(f"scales_step takes configs by label, such as {{'unit': config}}, not {configs!r:.80}")
@@ -39,9 +40,8 @@ def scales_step(name: str, configs: Mapping[str, TrainConfig]) -> ExecutorStep:
         data = replace(config.data, validation={})
         return replace(config, data=data, steps=config.inherited_steps + 1, optimizer=AdamConfig(), eval=EvalConfig())
 
-    return ExecutorStep(
-        name, _measure, ScalesConfig({label: first_step_of(each) for label, each in configs.items()}), version=1
-    )
+    work = ScalesConfig({label: first_step_of(each) for label, each in configs.items()})
+    return shipped_step(name, _measure, work, 1, **options)
 
 
 def _measure(config: ScalesConfig) -> None:

@@ -16,7 +16,7 @@ from infra.errors import require_int, require_number, require_type, suggest
 from steps.changes import with_changes
 from steps.core import saved_run
 from steps.core.config import TrainConfig
-from steps.runs import Runs, after_searches, by_label, config_of, require_held_out, scored_alike
+from steps.runs import NOT_ALIKE, Runs, after_searches, by_label, config_of, require_held_out, scored_alike
 from steps.train import train_step
 
 Axes = Mapping[str, Iterable[Any] | Mapping[str, Any]]
@@ -48,12 +48,15 @@ def grid(
     require_type("the config of a grid", config, TrainConfig)
     if not isinstance(axes, Mapping) or not axes or not all(isinstance(path, str) for path in axes):
         raise InputError(f"a grid takes values by field, such as {{'model.num_layers': [2, 4]}}, not {axes!r:.80}")
+    axes = dict(sorted(axes.items()))  # Their order must not enter the names.
+    if "batch_size" in axes and (base := unwrap_versioned_value(config)).eval.eval_batch_size is None:
+        config = with_changes(config, {"eval.eval_batch_size": base.batch_size})  # All are scored on the same text.
     leaves, runs = [path.rpartition(".")[2] for path in axes], {}
     titles = [leaf if leaves.count(leaf) == 1 else path for leaf, path in zip(leaves, axes, strict=True)]
     for point in itertools.product(*(_labelled(path, values).items() for path, values in axes.items())):
         label = ",".join(f"{title}={text}" for title, (text, _) in zip(titles, point, strict=True))
         changes = {path: value for path, (_, value) in zip(axes, point, strict=True)}
-        run_id = (base := unwrap_versioned_value(config.run_id)) and f"{base}-{label}"
+        run_id = (stem := unwrap_versioned_value(config.run_id)) and f"{stem}-{label}"
         runs[label] = seeded_steps(
             f"{name}/{label}", with_changes(config, changes | {"run_id": run_id}), seeds, **options
         )
@@ -95,6 +98,8 @@ def learning_rate_search(
     require_number("step, the factor between rates,", step, low=1.001)
     require_number("threshold", threshold)
     require_int("reps", reps)
+    if "seeds" in options:
+        raise InputError(f"a search calls its seeds repetitions; pass reps={options['seeds']!r}")
     cap = _RATES_BY_DEFAULT * reps if max_trials is None else max_trials
     require_int("max_trials, which counts each of the reps,", cap, minimum=reps)
     require_number(
@@ -116,7 +121,7 @@ def learning_rate_search(
         warnings += [f"the best rate is the highest tried; raise max_trials above {cap}"] * (scores.best == highest)
         return scores.decision(*warnings)
 
-    return search_step(name, decide)
+    return replace(search_step(name, decide), like=train_step(name, config, **options))  # type: ignore[call-arg]
 
 
 class _Scores:
@@ -143,7 +148,7 @@ class _Scores:
                 f"there is no best, since all of {', '.join(self.medians)} diverged; lower the learning rate"
             )
         if self._metric.startswith("eval") and not scored_alike(self._results):
-            warnings += ("the runs were evaluated on different text, so their scores do not compare",)
+            warnings += (NOT_ALIKE,)
         several = any(len(scores) > 1 for scores in self._scores.values())
         rows = [("run", f"median {self._metric}" if several else self._metric, "each seed" * several, "")]
         for label, scores in self._scores.items():
@@ -168,6 +173,10 @@ def _shown(score: float) -> str:
     return "diverged" if score == math.inf else f"{score:.4f}"
 
 
+def _spelled(label: Any) -> str:
+    return str(label).removesuffix(".0") if isinstance(label, float) else str(label)
+
+
 def _labelled(path: str, values: Any) -> dict[str, Any]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f"the values of {path} must be a list, such as [{values!r}]")
@@ -177,6 +186,6 @@ def _labelled(path: str, values: Any) -> dict[str, Any]:
             raise InputError(
                 f"{label!r:.60}, a value of {path}, has no spelling for a name; use plain numbers, or a dict by label"
             )
-    if not pairs or len(found := {str(label): value for label, value in pairs}) < len(pairs):
+    if not pairs or len(found := {_spelled(label): value for label, value in pairs}) < len(pairs):
         raise InputError(f"{path} needs one or more values, all different, not {[label for label, _ in pairs]}")
     return found

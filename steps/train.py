@@ -19,12 +19,10 @@ from infra import ResourceConfig
 from infra.storage import store_for
 from steps.canonical import canonical
 from steps.core import saved_run
-from steps.core.branch import Branch
 from steps.core.config import TrainConfig
 from steps.core.mixture import Component, Mixture, Portion
 from steps.data.source import as_input
-from steps.model_config import differences_in_structure
-from steps.runs import config_of
+from steps.inheritance import fit_branch
 from steps.versions import shipped_step
 
 
@@ -36,6 +34,8 @@ def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
         raise InputError(
             f"a run's output_path is its step's folder; to choose it, pass override_output_path={config.output_path!r}"
         )
+    if isinstance(getattr(config.initial_weights, "config", None), TrainConfig):
+        raise InputError("initial_weights is for Hugging Face models; for a run, use branch_step(weights_only=True)")
     config = canonical(config)
     run_id = unwrap_versioned_value(config.run_id) or name
     trainer = config.trainer
@@ -49,7 +49,7 @@ def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
         data=_with_caps(config.data),
         initial_weights=as_input(config.initial_weights),
         trainer=trainer,
-        branch=config.branch and _fitted(config.branch, unwrap_versioned_value(config)),
+        branch=config.branch and fit_branch(config.branch, unwrap_versioned_value(config)),
     )
     options["env_vars"] = _with_variables_of(unwrap_versioned_value(config).trackers, options.get("env_vars", ()))
     return shipped_step(name, _train, config, 1, **options)
@@ -63,23 +63,6 @@ def join_gang(resources: ResourceConfig, *, compile_cache: str | None = None) ->
     start_jax(
         resources, coordinator=attempt.coordinator, hosts=attempt.hosts, rank=attempt.rank, compile_cache=compile_cache
     )
-
-
-def _fitted(branch: Branch, config: TrainConfig) -> Branch:
-    parent = config_of(branch.run, "a branch")
-    if differing := differences_in_structure(config.model, parent.model):
-        raise InputError(f"a branch has the model of its parent, {branch.run.name}; set {', '.join(differing)}")
-    if config.initial_weights:
-        raise InputError("a branch starts from its parent's weights; drop initial_weights")
-    if not branch.weights_only and type(config.optimizer) is not type(parent.optimizer):
-        raise InputError(f"another optimizer cannot take over the state of {branch.run.name}; pass weights_only=True")
-    ours, theirs = config.trainer, parent.trainer
-    shared = {
-        "optimizer": True,
-        "average": None not in (ours.ema_beta, theirs.ema_beta),
-        "loss_scale": ours.loss_scale == theirs.loss_scale == "dynamic",
-    }
-    return dataclasses.replace(branch, parts=tuple(part for part, taken in shared.items() if taken))
 
 
 def _with_variables_of(trackers: list[Any], env_vars: Any) -> Any:

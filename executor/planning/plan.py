@@ -1,5 +1,6 @@
 """Give each step of a graph its state."""
 
+import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +11,9 @@ from executor.planning.selection import Selection
 from executor.records import layout
 from executor.records.lease import known_dead
 from executor.records.state import Ending, Recipe, State, read_outcome, read_state
-from executor.search import Finished, Search
+from executor.search import DeferredStep, Finished, Search, SearchStep
 from executor.secrets import Mask, hidden_variables
-from executor.step import ExecutorStep
+from executor.step import ExecutorStep, ask
 from infra import InputError
 from infra.storage import read_each, store_for
 
@@ -36,7 +37,7 @@ class Entry:
     def work(self) -> dict[str, Any]:
         """The config's own description. That may read the store, so it is asked again only in a new state."""
         if not self._described or self._described[0] != self.state:
-            self._described = self.state, getattr(self.node.config, "describe_work", dict)()
+            self._described = self.state, ask(self.node.config, "describe_work") or {}
         return self._described[1]
 
     @property
@@ -50,22 +51,31 @@ class Entry:
 
 
 class Plan:
-    def __init__(self, graph: Graph, selection: Selection) -> None:
-        self.graph, self._selection = graph, selection
+    """With `as_stored`, searches go on from the stored results, even from those that are to be forced."""
+
+    def __init__(self, graph: Graph, selection: Selection, *, as_stored: bool = False) -> None:
+        self.graph, self._selection, self._as_stored = graph, selection, as_stored
         self.entries: dict[Node, Entry] = {}
         self.states: dict[str, State | None] = {}
-        self.halted: str | None = None  # Why the searches cannot go on.
+        self.halted: str | None = None  # Why no search can go on.
+        self.errors: list[str] = []  # Of searches, for the user to see once.
         self._forced: dict[Node, str] = {}
         self._overridden: set[str] = set()
         store_for(graph.prefix).children(layout.shared_folder(graph.prefix, "runs"))  # Fails for a missing bucket.
         self._take_in()
         self._replay()
-        within = self._find_needed()
-        names = [node.name for node in graph.nodes]
-        later = [step.name for step in graph.unplaced if step not in graph.searches]
-        selection.run_only.check(names + later + [step.name for step in graph.searches])
-        selection.force.check([node.name for node in graph.nodes if node in within] + later)
-        selection.accept.check(names + later)
+        self._within = self._find_needed()
+        # A forced trial hides the steps that come after it, which the flags may name all the same.
+        self.before_force = self
+        if selection.force and graph.unplaced and not as_stored:
+            self.before_force = Plan(Graph(graph.roots, graph.prefix), selection, as_stored=True)
+        if not as_stored:
+            selection.run_only.check([step.name for step in (*graph.by_step, *graph.unplaced)])
+            self._check_decisions()
+
+    @property
+    def has_broken_search(self) -> bool:
+        return bool(self.halted) or any(search.failure for search in self.graph.searches.values())
 
     def grow(self) -> list[Entry]:
         """Let the searches go on from what has finished since. Returns the entries that are new, or newly needed."""
@@ -82,6 +92,20 @@ class Plan:
 
     def recipe(self, node: Node) -> Recipe:
         return recipe_of(node, self.states, self.mask)
+
+    def note_error(self, error: Exception) -> str:
+        """Returns it in a line."""
+        expected = isinstance(error, InputError | OSError)
+        self.errors.append(self.mask(f"error: {error}" if expected else "".join(traceback.format_exception(error))))
+        return self.mask(str(error) if expected else f"a search raised {error!r}")
+
+    def _check_decisions(self) -> None:
+        plans = dict.fromkeys([self, self.before_force])
+        later = [step.name for step in self.graph.unplaced if type(step) is not SearchStep]
+        self._selection.force.check(
+            [node.name for plan in plans for node in plan.entries if node in plan._within] + later
+        )
+        self._selection.accept.check([node.name for plan in plans for node in plan.entries] + later)
 
     def _take_in(self) -> None:
         """Read what the store holds of the nodes that have no entry yet."""
@@ -107,13 +131,21 @@ class Plan:
     def _replay(self) -> None:
         while ready := self._ready_searches():
             for search in ready:
-                search.resume(self._finished)
+                try:
+                    search.resume(self._chosen if isinstance(search.step, DeferredStep) else self._finished)
+                except InputError as error:
+                    search.failure = self.note_error(InputError(f"step {search.step.name!r}: {error}"))
+                except Exception as error:
+                    search.failure = self.note_error(error)
             self.graph.grow()
             self._take_in()
 
     def _ready_searches(self) -> list[Search]:
-        waiting = (search for search in self.graph.searches.values() if not search.decision)
-        return [search for search in waiting if all(map(self._is_finished, search.inputs))]
+        def is_ready(search: Search) -> bool:
+            is_known = self.graph.by_step.__contains__ if isinstance(search.step, DeferredStep) else self._is_finished
+            return not search.decision and not search.failure and all(map(is_known, search.inputs))
+
+        return [*filter(is_ready, self.graph.searches.values())]
 
     def _is_finished(self, step: ExecutorStep) -> bool:
         if (node := self.graph.by_step.get(step)) is None:
@@ -121,7 +153,12 @@ class Plan:
         entry = self.entries[node]
         if entry.state != "unneeded":  # It has been judged.
             return entry.outcome is not None
-        return bool(entry.stored and entry.stored.result) and not entry.redo and node not in self._forced
+        return bool(entry.stored and entry.stored.result) and (
+            self._as_stored or not (entry.redo or node in self._forced)
+        )
+
+    def _chosen(self, step: ExecutorStep) -> ExecutorStep:
+        return self.graph.by_step[step].step
 
     def _finished(self, step: ExecutorStep) -> Finished:
         entry = self.entries[self.graph.by_step[step]]
@@ -131,7 +168,7 @@ class Plan:
     def _find_needed(self) -> set[Node]:
         """Judge each entry that is not yet known to be needed. Returns the nodes that the selection reaches."""
         needed = self._find_targets()
-        within = set(needed)
+        within = set(self.entries if self._as_stored and not self._selection.run_only else needed)
         for node, entry in reversed(self.entries.items()):
             if node in within:
                 within.update(node.needs)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from executor.graph import Node
 from executor.planning.plan import Plan
-from executor.search import Decision, Search
+from executor.search import Decision, DeferredStep, Search
 from executor.step import ExecutorStep
 from infra.units import plural
 
@@ -56,6 +56,8 @@ def _decided(plan: Plan, search: Search, winner: Node) -> tuple[str, str]:
 
 
 def _undecided(plan: Plan, step: ExecutorStep, others: dict[ExecutorStep, Placeholder]) -> tuple[str, str]:
+    if (search := plan.graph.searches.get(step)) and search.failure:
+        return "failed", search.failure
     if plan.halted:
         return "blocked", plan.halted
     if step not in plan.awaited:
@@ -66,7 +68,7 @@ def _undecided(plan: Plan, step: ExecutorStep, others: dict[ExecutorStep, Placeh
         if each.state in ("failed", "blocked"):
             return "blocked", each.reason if each.state == "blocked" else f"{other.name} failed"
         unfinished += [other] * (each.state not in ("cached", "done"))
-    if step in plan.graph.searches:
+    if search and not isinstance(step, DeferredStep):
         return (
             "todo",
             f"will be decided after {unfinished[0].name if len(unfinished) == 1 else plural(len(unfinished), 'step')}",

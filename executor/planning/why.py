@@ -10,6 +10,7 @@ from executor.identity.values import ROOT
 from executor.planning.drift import UNDER_WAY, Change, identity_changes, summarise, without_detail
 from executor.planning.plan import Entry, Plan
 from executor.records.state import Recipe, State, read_state
+from executor.step import ask
 from infra import InputError
 from infra.storage import read_each, store_for
 from infra.units import plural
@@ -41,11 +42,10 @@ def _compare(entry: Entry, now: Recipe, candidates: dict[str, State]) -> bool:
     waiting = {other.key for other in entry.node.keyed_on if now.inputs.get(other.key, UNDER_WAY) == UNDER_WAY}
     if changes and all(change.moves_input and any(key in (change.new or "") for key in waiting) for change in changes):
         return False
-    advise = getattr(entry.node.config, "advise", None)
-    if advice := advise and advise({change.field for change in changes}, path):
-        entry.hints.append(advice)
-        return True
     entry.hints += _hints(entry.node, changes)
+    if (advice := ask(entry.node.config, "advise", {change.field for change in changes}, path)) is not None:
+        entry.hints += advice
+        return True
     old, new = path[-KEY_LENGTH:], entry.node.digest[:KEY_LENGTH]
     if entry.node.key.endswith(new) and (candidates[path].result or candidates[path].checkpoint):
         line = f'declare_equivalent({entry.node.name!r}, old="{old}", new="{new}")'

@@ -1,5 +1,6 @@
 """Each experiment's latest run. Kept in the store, so that clean-up and reports see everybody's experiments."""
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -8,7 +9,7 @@ import time
 from typing import Any
 
 from executor.records import layout
-from infra import machine
+from infra import InputError, machine
 from infra.storage import read_each, store_for
 
 _calls = itertools.count()  # A script may call `executor_main` more than once.
@@ -23,6 +24,7 @@ class RunRecord:
         experiment = [machine.whoami(), os.path.abspath(script) if script else keys, sorted(arguments.items())]
         digest = hashlib.sha256(layout.encode({"experiment": [*experiment, next(_calls)]})).hexdigest()
         self._prefix = prefix
+        self.has_other_steps = False  # Than the record that it last replaced.
         self.content: dict[str, Any] = {
             "id": digest[:16],
             "script": script and os.path.basename(script),
@@ -31,10 +33,20 @@ class RunRecord:
             "description": description,
         }
 
-    def write(self, steps: list[dict[str, Any]]) -> None:
-        self.content |= {"time": time.time(), "steps": steps}
+    def write(self, steps: list[dict[str, Any]], *, is_whole: bool) -> None:
+        """While a search is undecided, any step of the run before may turn out to be needed again."""
         url = f"{layout.shared_folder(self._prefix, 'runs')}/{self.content['id']}"
+        earlier: set[str] = set()
+        if data := store_for(url).read(url):
+            with contextlib.suppress(InputError):
+                earlier = referenced_by(layout.decode(data, url))
+        self.content |= {"time": time.time(), "steps": steps, "earlier": [] if is_whole else sorted(earlier)}
         store_for(url).write(url, layout.encode(self.content))
+        self.has_other_steps = bool(earlier) and earlier != referenced_by(self.content)
+
+
+def referenced_by(run: dict[str, Any]) -> set[str]:
+    return {*(step["key"] for step in run["steps"]), *run["earlier"]}
 
 
 def read_runs(prefix: str) -> list[dict[str, Any]]:

@@ -2,13 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 
+from executor.graph import Node
 from executor.planning.plan import Entry, Plan
 from executor.records.clearing import own_files
 from executor.records.holds import hold
 from executor.records.state import Result, State, new_id, update_state
+from executor.search import DeferredStep
+from executor.step import ExecutorStep, ask
 from infra import InputError, machine
 from infra.storage import read_each, store_for
 
@@ -48,13 +51,26 @@ def record_forces(entries: Iterable[Entry]) -> None:
     read_each(lambda path: update_state(path, partial(mark, results[path])), results)
 
 
-def record_holds(entries: Iterable[Entry]) -> None:
+def record_holds(plan: Plan, entries: Iterable[Entry]) -> None:
     """Also for a step that this run leaves out: its parent may be about to pass the checkpoint that it will need."""
-    for entry in entries:
-        if entry.state != "cached" and hasattr(entry.node.config, "starts_from"):
-            for path, checkpoint in entry.node.config.starts_from().items():
-                with contextlib.suppress(PermissionError):  # Then we cannot prune it either.
-                    hold(path, checkpoint, entry.node.key)
+    unfinished = {entry.node: None for entry in entries if entry.state != "cached"}
+    holds = [
+        (path, step, node.key) for node in unfinished for path, step in (ask(node.config, "starts_from") or {}).items()
+    ]
+    for step in plan.graph.unplaced:
+        if isinstance(step, DeferredStep) and step.starts_from:
+            holds += [(node.path, step.starts_from, step.name) for node in _tried(plan, step) if node in unfinished]
+    for path, checkpoint, holder in holds:
+        with contextlib.suppress(PermissionError):  # Then we cannot prune it either.
+            hold(path, checkpoint, holder)
+
+
+def _tried(plan: Plan, step: ExecutorStep) -> Iterator[Node]:
+    for trial in plan.graph.searches[step].trials:
+        if trial in plan.graph.by_step:
+            yield plan.graph.by_step[trial]
+        elif trial in plan.graph.searches and not isinstance(trial, DeferredStep):
+            yield from _tried(plan, trial)
 
 
 def _record(plan: Plan, entry: Entry) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from executor.backends import Backend
 from executor.graph import Node
+from executor.step import ask
 from infra import InputError
 from infra.storage import store_for
 
@@ -37,7 +38,7 @@ def check_hardware(nodes: Iterable[Node], backend: Backend) -> None:
 def check_inputs(nodes: Iterable[Node]) -> None:
     for node in nodes:
         try:
-            getattr(node.config, "check_inputs", lambda: None)()
+            ask(node.config, "check_inputs")
         except InputError as error:
             raise InputError(f"step {node.name!r}: {error}") from None
 

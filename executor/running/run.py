@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 
 from executor.backends import Backend
@@ -19,6 +18,7 @@ from executor.running.context import Context
 from executor.running.decisions import record_acceptances, record_forces, record_holds
 from executor.running.preflight import check_hardware, check_inputs, check_regions, pickle_call
 from executor.running.scheduler import Scheduler
+from executor.step import ask
 from infra import InputError
 from infra.storage import probe
 
@@ -31,8 +31,8 @@ def run_plan(plan: Plan, flags: Flags, record_run: Callable[[], None]) -> bool:
     with contextlib.closing(_open_backend(flags)) as backend:
         _check(list(calls), backend)
         probe(f"{plan.graph.prefix}/{layout.META}")
-        record_forces(entries)
-        record_holds(entries)
+        record_forces([*entries, *plan.before_force.entries.values()])
+        record_holds(plan, entries)
         record_run()
         with open_reporter(len(calls)) as reporter:
             context = Context(plan, backend, reporter, calls, sources, flags.strict, flags.force_run_failed)
@@ -49,33 +49,33 @@ def _pickled(entries: list[Entry]) -> dict[Node, bytes]:
 def _check(nodes: list[Node], backend: Backend) -> None:
     check_regions(nodes)
     check_hardware(nodes, backend)
-    check_inputs(nodes)
+    coming = {node.path for node in nodes}  # What these hold now says nothing of the checkpoints that they will.
+    check_inputs(node for node in nodes if coming.isdisjoint(ask(node.config, "starts_from") or ()))
 
 
 def _extend(context: Context, record_run: Callable[[], None]) -> list[Entry]:
     """The steps that searches have now asked for. If anything is wrong with them, the work under way still goes on."""
     plan, entries = context.plan, []
     try:
-        if not (entries := plan.grow()):
-            return []
-        explain(plan, entries)
-        if context.strict and any(entry.drift and not entry.accept for entry in entries):
-            raise InputError("a search has come to a step with drift, which --strict forbids")
-        context.calls |= (calls := _pickled(entries))
-        _check(list(calls), context.backend)
-        record_acceptances(plan, entries)
-        record_forces(entries)
-        record_holds(entries)
-        record_run()
+        if entries := plan.grow():
+            explain(plan, entries)
+            if context.strict and any(entry.drift and not entry.accept for entry in entries):
+                raise InputError("a search has come to a step with drift, which --strict forbids")
+            context.calls |= (calls := _pickled(entries))
+            _check(list(calls), context.backend)
+            record_acceptances(plan, entries)
+            record_forces(entries)
+            record_holds(plan, entries)
+            record_run()
     except Exception as error:
-        expected = isinstance(error, InputError | OSError)
-        plan.halted = plan.mask(str(error) if expected else f"a search raised {error!r}")
-        for line in [f"error: {plan.halted}"] if expected else plan.mask(traceback.format_exc()).splitlines():
-            context.reporter.say(line)
+        plan.halted = plan.note_error(error)
         for entry in entries:
             if entry.to_run:
                 entry.state, entry.reason = "blocked", plan.halted
-        return []
+        entries = []
+    while plan.errors:
+        for line in plan.errors.pop(0).splitlines():
+            context.reporter.say(line)
     for entry in entries:
         context.reporter.planned(entry)
     return entries

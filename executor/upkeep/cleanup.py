@@ -8,7 +8,7 @@ from executor.records.clearing import begin_clearing, finish_clearing, own_files
 from executor.records.holds import holders
 from executor.records.lease import Lease, LeaseLost, Vigil
 from executor.records.readers import Readers
-from executor.records.runs import read_runs
+from executor.records.runs import read_runs, referenced_by
 from executor.records.state import State
 from executor.upkeep.inventory import Inventory, Stored
 from infra.storage import read_each, store_for
@@ -40,7 +40,7 @@ class Garbage:
 
 def find_garbage(inventory: Inventory, choice: Choice) -> list[Garbage]:
     """With no choice: what was set aside, and abandoned attempts. With one: the steps that it names, and only those."""
-    referenced = {step["key"] for run in read_runs(inventory.prefix) for step in run["steps"]}
+    referenced = {key for run in read_runs(inventory.prefix) for key in referenced_by(run)}
     if choice:
         steps = [
             step

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from executor.records import layout
 from executor.records.lease import known_dead
+from executor.records.runs import read_runs
 from executor.records.state import State, read_state
 from infra import InputError
 from infra.errors import suggest
@@ -48,12 +49,13 @@ class Inventory:
         self.steps.sort(key=lambda step: (step.state.name, step.state.updated))
 
     def find(self, wanted: str) -> Stored:
-        """By path, by name, or by the first digits of its hash."""
+        """By path, by name, by that of a search that chose it, or by the first digits of its hash."""
         key = wanted.rstrip("/").removeprefix(f"{self.prefix}/")
         present = [step for step in self.steps if step.status != "removed"]
         matches = (
             [step for step in self.steps if key == step.key or key.endswith(f"/{step.key}")]
             or [step for step in present if step.state.name == key]
+            or self.chosen_by(key)
             or [step for step in present if step.key.startswith(key) or step.key.rpartition("-")[2].startswith(key)]
         )
         if len(matches) > 1 or (matches and not key):
@@ -63,6 +65,12 @@ class Inventory:
             remedy = self.unreadable[0] if self.unreadable else suggest(key, names) if names else "it holds none"
             raise InputError(f"there is no step {wanted!r} under {self.prefix}; {remedy}")
         return matches[0]
+
+    def chosen_by(self, search: str) -> list[Stored]:
+        """In the latest run in which a search of that name chose anything."""
+        named = (step for run in read_runs(self.prefix) for step in run["steps"] if step["name"] == search)
+        winners = [winner for step in named if (winner := step.get("search", {}).get("winner"))]
+        return [step for step in self.steps if step.key in winners[-1:]]
 
     def matching(self, pattern: str | None) -> list[Stored]:
         try:

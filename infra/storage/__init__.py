@@ -7,9 +7,7 @@ from typing import IO, Any, TypeVar
 
 from infra.errors import InputError
 from infra.storage.disk import DiskStore
-from infra.storage.store import Listing, Store
-
-__all__ = ["Listing", "Store", "is_remote", "normalise", "open_file", "probe", "read_each", "store_for"]
+from infra.storage.store import Store
 
 T = TypeVar("T")
 

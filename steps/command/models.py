@@ -61,8 +61,8 @@ def _find_model(arguments: argparse.Namespace) -> str:
     wanted, prefix = arguments.model, choose_prefix(arguments.prefix)
     if is_remote(wanted) or os.path.isdir(os.path.expanduser(wanted)):
         folder = normalise(wanted)
-    elif any(store_for(prefix).children(prefix)) and (inventory := Inventory(prefix)).matching(
-        f"^{re.escape(wanted)}$"
+    elif any(store_for(prefix).children(prefix)) and (
+        (inventory := Inventory(prefix)).matching(f"^{re.escape(wanted)}$") or inventory.chosen_by(wanted)
     ):
         folder = inventory.find(wanted).path
     elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", wanted):

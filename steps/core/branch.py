@@ -13,7 +13,12 @@ class Branch(IdentityConfig):
     run: Any
     step: int
     weights_only: bool
-    parts: tuple[str, ...] = runtime_field(default=())  # Of the state, besides weights; `train_step` fills them in.
+
+    # These follow from the two configs, and `train_step` fills them in.
+    parts: tuple[str, ...] = runtime_field(default=())  # Of the state, besides weights.
+    tokens: int = runtime_field(default=0)  # That went into the steps which it inherits.
+    flops: int = runtime_field(default=0)
+    warnings: tuple[str, ...] = runtime_field(default=())
 
     def describe(self) -> dict[str, Any]:
         taken = "the weights" if self.weights_only else "all"
@@ -34,16 +39,16 @@ class Branch(IdentityConfig):
         return f"{lacking}; {', or '.join([*remedies, 'train it again with --force'])}"
 
 
-def suggest_branch(earlier: dict[str, Any], optimizer: OptimizerConfig, steps: int) -> str | None:
+def suggest_branch(earlier: dict[str, Any], optimizer: OptimizerConfig, steps: int) -> str:
     """For a run that differs from a finished one in `steps` alone."""
 
     def agree(step: int) -> bool:
         return optimizer.learning_rate_at(step, steps) == optimizer.learning_rate_at(step, earlier["training"]["steps"])
 
     if not (shared := [step for step in saved_run.checkpoints_in(earlier) if step < steps and agree(step)]):
-        return None
+        return "the earlier run kept no checkpoint on this schedule; with optimizer.decay set, a run can be extended"
     caveat = "" if agree(1) else " (its warm-up, a fraction of the run, stays as it was)"
     return (
         f"to save {shared[-1]:,} steps, keep the earlier run in the source and branch from it{caveat}: "
-        f'branch_step(name, earlier, {{"steps": {steps}}}, at={shared[-1]})'
+        f'branch_step(NEW_NAME, EARLIER_RUN, {{"steps": {steps}}}, at={shared[-1]})'
     )

@@ -7,8 +7,10 @@ tokenizer*.json   the tokenizer that made it
 """
 
 import json
+import os
 from typing import Any
 
+from infra import InputError
 from infra.errors import require_format
 from infra.storage import store_for
 
@@ -21,8 +23,15 @@ def dtype_for(vocab_size: int) -> str:
 
 
 def read_about(folder: str) -> dict[str, Any] | None:
+    if os.path.isfile(folder):
+        raise InputError(f"{folder} is a file, and no token cache; pass a step made by tokenize_step")
     if (data := store_for(folder).read(f"{folder}/cache.json")) is None:
         return None
     about = json.loads(data)
     require_format(folder, about["format"], FORMAT)
     return about
+
+
+def check_vocabulary(folder: str, ids: int, vocab_size: int) -> None:
+    if ids > vocab_size:
+        raise InputError(f"{folder} has {ids:,} token ids, and the model {vocab_size:,}; raise vocab_size")

@@ -130,10 +130,12 @@ def load(folder: str, target: PyTree) -> PyTree:
         raise ValueError(f"{damaged[0]} is missing or truncated")
     wanted = by_name(target)
 
-    def how(leaf: Any) -> ocp.ArrayRestoreArgs:
-        return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype, strict=False)
+    def how(name: str, leaf: Any) -> ocp.ArrayRestoreArgs:
+        exact = "blocks" in name.split(".")  # The vocabulary is outside the blocks, which may be a user's own.
+        return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype, strict=exact)
 
-    request = ocp.args.PyTreeRestore(wanted, restore_args=jax.tree.map(how, wanted), partial_restore=True)
+    ways = {name: how(name, leaf) for name, leaf in wanted.items()}
+    request = ocp.args.PyTreeRestore(wanted, restore_args=ways, partial_restore=True)
     arrays = ocp.Checkpointer(ocp.PyTreeCheckpointHandler()).restore(f"{folder}/state", args=request)
     if missing := [name for name, array in arrays.items() if not isinstance(array, jax.Array)]:
         raise InputError(

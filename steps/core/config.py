@@ -10,8 +10,9 @@ from infra.errors import require_choice, require_int, require_number, require_ty
 from infra.units import format_seconds
 from steps.core import saved_run
 from steps.core.branch import Branch, suggest_branch
+from steps.core.cache_format import check_vocabulary, read_about
 from steps.core.layout import MeshConfig, choose_layout, describe_layout, hardware_for
-from steps.core.mixture import Mixture, is_capped, size_of
+from steps.core.mixture import Mixture, folder_of, is_capped, size_of
 from steps.core.optimizer import AdamConfig, OptimizerConfig
 from steps.core.tracking import Tracker
 from steps.model_config import ModelConfig
@@ -135,16 +136,13 @@ class TrainConfig(IdentityConfig):
         return self.batch_size * self.model.max_seq_len
 
     @property
-    def tokens(self) -> int:
-        return self.steps * self.batch_tokens
-
-    @property
     def inherited_steps(self) -> int:
         return self.branch.step if self.branch and not self.branch.weights_only else 0
 
     @property
     def trackers(self) -> list[Tracker]:
-        return [*self.tracker] if isinstance(self.tracker, Sequence) else [self.tracker] if self.tracker else []
+        given: Any = self.tracker
+        return [*given] if isinstance(given, list | tuple) else [given] if given else []
 
     @property
     def eval_sequences(self) -> int | None:
@@ -155,9 +153,9 @@ class TrainConfig(IdentityConfig):
 
     @property
     def figures(self) -> dict[str, int]:
-        per_token = self.model.flops_per_token
-        sizes = {"parameters": self.model.parameters, "tokens": self.tokens, "steps": self.steps}
-        return {**sizes, "flops": 3 * per_token * self.tokens, "flops_per_token": per_token}
+        tokens, flops = self.spent_by(self.steps)
+        sizes = {"parameters": self.model.parameters, "tokens": tokens, "steps": self.steps, "flops": flops}
+        return sizes | {"flops_per_token": self.model.flops_per_token}
 
     @property
     def job(self) -> Job:
@@ -173,17 +171,21 @@ class TrainConfig(IdentityConfig):
             has_average=self.trainer.ema_beta is not None,
         )
 
+    def spent_by(self, step: int) -> tuple[int, int]:
+        """Tokens and FLOPs. The steps of a parent count at its own batch size."""
+        tokens, flops = (self.branch.tokens, self.branch.flops) if self.branch else (0, 0)
+        own = (step - self.inherited_steps) * self.batch_tokens
+        return tokens + own, flops + 3 * self.model.flops_per_token * own
+
     def layout_on(self, hardware: Hardware, devices: int) -> Estimate:
         settings = self.trainer
         return choose_layout(self.job, hardware, devices, settings.mesh, settings.micro_batch_size, settings.remat)
 
     def describe_work(self) -> dict[str, Any]:
         sources, warnings = dict[str, dict[str, float]](), []
+        read = self.figures["tokens"] * (1 - self.overlap / self.model.max_seq_len)
         for name, share in self.data.shares(self.steps).items():
-            component, tokens = (
-                self.data.components[name],
-                round(share * self.tokens * (1 - self.overlap / self.model.max_seq_len)),
-            )
+            component, tokens = self.data.components[name], round(share * read)
             size = size_of(component)
             sources[name] = {"tokens": tokens} | ({"epochs": tokens / size} if size else {})
             if size and tokens > size and is_capped(component):
@@ -199,19 +201,26 @@ class TrainConfig(IdentityConfig):
         work = {"training": self.figures, "estimate": _summarised(expected), "sources": sources, "warnings": warnings}
         if self.branch:
             work["branch"] = self.branch.describe()
-            warnings += filter(None, [self.branch.problem()])
+            warnings += filter(None, [*self.branch.warnings, self.branch.problem()])
         return work
 
     def starts_from(self) -> dict[str, int]:
         return {self.branch.run: self.branch.step} if self.branch else {}
 
-    def advise(self, changed: Collection[str], earlier: str) -> str | None:
+    def advise(self, changed: Collection[str], earlier: str) -> list[str] | None:
+        """Only an input can change and leave the result as it was."""
+        if all(name.startswith(("data.", "initial_weights", "branch.run")) for name in changed):
+            return None
         result = saved_run.read(earlier) if set(changed) == {"steps"} else None
-        return suggest_branch(result, self.optimizer, self.steps) if result else None
+        return [suggest_branch(result, self.optimizer, self.steps)] if result else []
 
     def check_inputs(self) -> None:
+        """Of those that are made already. The worker checks all of them."""
         if self.branch and (problem := self.branch.problem()):
             raise InputError(problem)
+        for folder in (folder_of(component.tokens) for component in self.data.components.values()):
+            if about := read_about(folder):
+                check_vocabulary(folder, about["vocab_size"], self.model.vocab_size)
 
     def check_config(self) -> None:
         require_int("steps", self.steps)

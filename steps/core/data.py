@@ -10,6 +10,7 @@ import numpy as np
 
 from infra import InputError
 from infra.storage import is_remote
+from steps.core.cache_format import check_vocabulary
 from steps.core.mixture import Mixture
 from steps.core.sampling_order import Stages, shuffled
 from steps.core.token_cache import TokenCache
@@ -116,12 +117,12 @@ def to_batch(rows: Sequence[np.ndarray], seq_len: int, separators: Sequence[int]
 
 def check_caches(caches: Sequence[TokenCache], vocab_size: int, tokenizer_digest: str | None) -> None:
     for cache in caches:
-        if cache.vocab_size > vocab_size:
-            raise InputError(
-                f"{cache.path} has {cache.vocab_size:,} token ids, and the model {vocab_size:,}; raise vocab_size"
-            )
+        check_vocabulary(cache.path, cache.vocab_size, vocab_size)
         if cache.tokenizer_digest != tokenizer_digest:
-            raise InputError(f"{cache.path} was made by another tokenizer than the run's other data; use one for all")
+            raise InputError(
+                f"{cache.path} was made by another tokenizer than the run's other data or its weights; "
+                "use one for all, such as tokenizer=the_earlier_run"
+            )
 
 
 def prefetched(make: Callable[[Any], T], keys: Iterable[Any]) -> Iterator[T]:

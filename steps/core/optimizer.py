@@ -66,6 +66,11 @@ class OptimizerConfig(IdentityConfig):
         require_choice("lr_schedule", self.lr_schedule, _DECAYS)
         if self.schedule:
             self.schedule.check_config()
+        if self.decay is not None and (self.schedule or self.lr_schedule == "constant"):
+            raise InputError(
+                f"decay={self.decay} would do nothing with a constant or Megatron schedule; "
+                'drop it, or set lr_schedule="linear" and schedule=None'
+            )
         if self.halve_every is not None:
             require_int("halve_every", self.halve_every)
         if self.max_grad_norm is not None:

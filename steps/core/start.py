@@ -37,5 +37,6 @@ def _from_branch(trainer: Trainer, branch: Branch) -> Saved:
         state = state._replace(**nothing)  # Frees their memory first.
         saved = load_saved(folder, others)
     except (FileNotFoundError, ValueError) as error:
-        raise InputError(f"cannot load {folder} ({error}); restore its files, or redo that run with --force") from None
+        remedy = "give the branch its parent's shapes, restore the files, or redo that run with --force"
+        raise InputError(f"cannot load {folder} ({str(error).splitlines()[0]}); {remedy}") from None
     return saved._replace(state=state._replace(**saved.state))

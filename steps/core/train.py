@@ -19,6 +19,7 @@ from steps.core.start import starting_point
 from steps.core.trainer import StepMetrics, Trainer, TrainState
 
 _MOST_SKIPPED_STEPS = 50
+_HOLDS_SECONDS = 60  # Between looks for branches that were declared while this run trains.
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class _Run:
         self.state: TrainState = start.state
         self.data.carry_on(start.step, start.drawn)
         self.log = MetricsLog(config, start.metrics, writes=jax.process_index() == 0)
-        self.decay_start, self.held = config.optimizer.decay_start(config.steps), as_first_host_has(control.held())
+        self.decay_start = config.optimizer.decay_start(config.steps)
+        self._read_holds()
         self.saved_at = self.read_at = time.monotonic()
         self.skipped, self.tracing = 0, False
 
@@ -70,12 +72,14 @@ class _Run:
         unread: tuple[range, StepMetrics] | None = None
         for steps, batches in prefetched(self._fetch, self._dispatches()):
             self._profile(steps[0])
-            verdicts = ballot.cast(lambda: (self.control.should_stop(), self._save_is_overdue()))
+            verdicts = ballot.cast(lambda: (self.control.should_stop(), self._save_is_overdue(), self._holds_are_old()))
             self.state, metrics = self.trainer.dispatch(self.state, batches, steps)
             # A dispatch's metrics are read while the next one runs, so the device never waits for the host.
             if unread and not all(map(self._record, self._read(*unread))):
                 return "diverged"
-            stop, overdue = verdicts()
+            stop, overdue, look_again = verdicts()
+            if look_again:
+                self._read_holds()
             evaluate, save = self._evaluates(steps[-1]), stop or overdue or self._saves(steps[-1])
             unread = None if evaluate or save else (steps, metrics)
             if not unread and not self._pause(steps, metrics, evaluate=evaluate, save=save):
@@ -126,7 +130,7 @@ class _Run:
         if not self._record(row, always=evaluate, sound=bool(self.trainer.all_finite(self.state.weights))):
             return False
         if save:
-            self.held = as_first_host_has(self.control.held())
+            self._read_holds()
             saved = Saved(steps[-1], self.state, self.log.text, self.data.drawn(steps[-1]))
             self.checkpoints.save(saved, for_good=self._keeps(saved.step), held=self.held)
             self.saved_at = time.monotonic()
@@ -156,6 +160,12 @@ class _Run:
             self.log.add(row)
         self.control.progress(row["step"], row)
         return sound
+
+    def _read_holds(self) -> None:
+        self.held, self.held_at = as_first_host_has(self.control.held()), time.monotonic()
+
+    def _holds_are_old(self) -> bool:
+        return time.monotonic() - self.held_at > _HOLDS_SECONDS
 
     def _save_is_overdue(self) -> bool:
         interval = self.config.trainer.checkpoints.every_seconds

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from executor import ExecutorStep
+from executor import ExecutorStep, InputError
 from steps.core.mixture import Component, Mixture, Portion
 from steps.data.python_text import python_text_step
 from steps.data.tokenize import tokenize_step
@@ -27,12 +27,16 @@ def python_mixture(vocab_size: int, *, characters: bool = False) -> Mixture:
     )
 
 
-def text_mixture(source: Any, vocab_size: int, *, characters: bool = False) -> Mixture:
-    """One source, with a tokenizer trained on it. The last 5% of its tokens are held out."""
+def text_mixture(
+    source: Any, vocab_size: int | None = None, *, characters: bool = False, tokenizer: Any = None
+) -> Mixture:
+    """One source, with `tokenizer` or with one of `vocab_size` trained on it. Its last 5% of tokens are held out."""
+    if (vocab_size is None) == (tokenizer is None):
+        raise InputError("text_mixture takes either a vocab_size, to train a tokenizer, or a tokenizer; pass one")
     stem, learn = ("text-characters", characters_step) if characters else ("text", bpe_step)
-    tokens = tokenize_step(
-        f"tokens/{stem}", source, tokenizer=learn(f"tokenizer/{stem}", source, vocab_size=vocab_size)
-    )
+    if vocab_size is not None:
+        tokenizer = learn(f"tokenizer/{stem}", source, vocab_size=vocab_size)
+    tokens = tokenize_step(f"tokens/{stem}", source, tokenizer=tokenizer)
     return Mixture(
         components={"text": Component(tokens=Portion(tokens, end=_TRAINING_SHARE))},
         validation={"text": Portion(tokens, start=_TRAINING_SHARE)},

@@ -42,11 +42,24 @@ function smoothed(values) {
   });
 }
 
-// The first steps' loss would squash the rest.
-function rangeAfterStart(traces) {
-  const values = traces.flatMap((trace) => trace.y.slice(Math.floor(trace.y.length / 25))).filter((y) => y != null);
+// No sound run's loss rises far above where the runs began.
+function ceilingOf(arms) {
+  const starts = arms.map((arm) => arm.training["train/loss"]?.[0]).filter((loss) => loss != null);
+  return starts.length ? 1.5 * median(starts) : Infinity;
+}
+
+// The first steps' loss would squash the rest, and so would that of a run which blew up.
+function usefulRange(traces, ceiling, skipped = 0) {
+  const all = traces.flatMap((trace) => trace.y.slice(Math.floor(trace.y.length * skipped)));
+  const values = all.filter((y) => y != null && y <= ceiling);
   const [low, high] = [Math.min(...values), Math.max(...values)];
   return high > low ? { range: [low - (high - low) / 8, high + (high - low) / 8] } : {};
+}
+
+// The highest value over the lowest.
+function spread(values) {
+  const sorted = Float64Array.from(values.filter((value) => value > 0)).sort();
+  return sorted.at(-1) / sorted[0];
 }
 
 class Curves {
@@ -77,21 +90,21 @@ class Curves {
       plot(this.charts[name], traces, { showlegend: false, xaxis: { ...xaxis, type: this.log ? "log" : "linear" }, yaxis });
     };
     const loss = this.log ? { type: "log" } : { type: "linear" };
-    if (this.metric) draw("held-out", each("evaluations", this.metric, { mode: "lines+markers", marker: { size: 5 } }), loss);
+    const fitted = (...how) => (this.log ? loss : { ...loss, ...usefulRange(...how) });
+    const scores = each("evaluations", this.metric, { mode: "lines+markers", marker: { size: 5 } });
+    if (this.metric) draw("held-out", scores, fitted(scores, ceilingOf(this.arms)));
     const means = each("training", "train/loss").map((trace) => ({ ...trace, y: smoothed(trace.y) }));
     const peaks = each("training", "peak", { opacity: Math.min(0.18, 0.5 / arms.length), hoverinfo: "skip" });
-    draw("training", [...peaks, ...means], this.log ? loss : { ...loss, ...rangeAfterStart(means) });
-    draw("rate", each("training", "optim/learning_rate"), this.log || this.spread(arms) > 30 ? { type: "log", exponentformat: "e" } : { rangemode: "tozero", exponentformat: "e" });
+    draw("training", [...peaks, ...means], fitted(means, ceilingOf(this.arms), 1 / 25));
+    const rates = each("training", "optim/learning_rate");
+    const apart = this.log || spread(rates.map((trace) => Math.max(0, ...trace.y))) > 30;
+    draw("rate", rates, { exponentformat: "e", ...(apart ? { type: "log" } : { rangemode: "tozero" }) });
     const smooth = (metric) => each("training", metric).map((trace) => ({ ...trace, y: smoothed(trace.y) }));
     draw("throughput", smooth("throughput/tokens_per_second"), { rangemode: "tozero" });
-    draw("norm", each("training", "grad/norm", { opacity: 0.7 }), { type: "log", nticks: 5, minorloglabels: "complete" });
+    const norms = each("training", "grad/norm", { opacity: 0.7 });
+    const ticks = spread(norms.flatMap((trace) => trace.y)) < 100 ? { dtick: "D2", minorloglabels: "complete" } : {};
+    draw("norm", norms, { type: "log", ...ticks });
     if (this.loaded) draw("load", this.experts(this.loaded), { rangemode: "tozero", tickformat: ".0%" });
-  }
-
-  // Of the highest learning rate over the lowest, among the arms' peaks.
-  spread(arms) {
-    const peaks = arms.map((arm) => Math.max(0, ...(arm.training["optim/learning_rate"] ?? []))).filter(Boolean);
-    return Math.max(...peaks) / Math.min(...peaks);
   }
 
   experts(arm) {
@@ -113,7 +126,9 @@ function sweepChart(sweep, armsByKey) {
   const numeric = typeof sweep.points[0].value === "number";
   const at = (some) => some.map((point) => (numeric ? point.value : literal(point.value)));
   const dots = (some, extra) => ({ x: at(some), y: some.map((point) => point.loss), mode: "markers", ...extra });
+  const most = ceilingOf(scored.map((point) => armsByKey.get(point.key)));
   const sound = points.filter((point) => point.loss < Infinity);
+  const blewUp = sound.some((point) => point.loss > most) && sound.some((point) => point.loss <= most);
   const traces = [...groupBy(points, (point) => point.series)].flatMap(([series, some], index) => {
     const middles = [...groupBy(some, (point) => point.value)].map(([value, seeds]) => ({ value, loss: median(seeds.map((point) => point.loss)) }));
     const style = { name: literal(series || "held-out loss"), legendgroup: index };
@@ -128,8 +143,8 @@ function sweepChart(sweep, armsByKey) {
   const ring = { symbol: "circle-open", color: "#1c2330", size: 16 };
   traces.push(dots(sound.filter((point) => point.key === sweep.winner), { name: "chosen", marker: ring, hoverinfo: "skip" }));
   const values = [...new Set(sweep.points.map((point) => point.value))];
-  const wide = Math.min(...values) > 0 && Math.max(...values) >= 8 * Math.min(...values);
+  const wide = Math.min(...values) > 0 && spread(values) >= 8;
   const ticks = numeric && values.length <= 12 ? { tickvals: values, tickformat: ".3~g" } : {};
   const xaxis = { title: { text: literal(sweep.field) }, type: numeric ? (wide ? "log" : "linear") : "category", ...ticks };
-  return plot(chart("sweep"), traces, { xaxis, yaxis: { title: { text: "held-out loss" } }, showlegend: true });
+  return plot(chart("sweep"), traces, { xaxis, yaxis: { title: { text: "held-out loss" }, type: blewUp ? "log" : "linear", minorloglabels: "complete" }, showlegend: true });
 }

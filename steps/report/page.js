@@ -99,7 +99,7 @@ function training() {
 function summaries() {
   const searches = content.steps.filter((step) => step.search?.summary).map((step) => ({ name: step.name, text: step.search.summary }));
   const all = [...content.summaries, ...searches].map(({ name, text }) => card(name, html("pre", {}, text)));
-  return all.length && section("Summaries", null, html("div", { class: "cards", style: "--least: 580px" }, all));
+  return all.length && section("Summaries", null, html("div", { class: "cards fitted" }, all));
 }
 
 function sweeps() {

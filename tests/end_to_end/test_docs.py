@@ -37,9 +37,9 @@ def reader(tmp_path_factory):
         yield project
 
 
-def run(project, example, *flags, replacing=("", "")):
+def run(project, example, *flags, replacing=("", ""), status=0):
     (project.folder / "now.py").write_text(EXAMPLES[example].replace(*replacing))
-    return project.launch([sys.executable, "now.py", *flags, "--json"]).finish()
+    return project.launch([sys.executable, "now.py", *flags, "--json"]).finish(status)
 
 
 def trained(run):
@@ -54,8 +54,13 @@ def test_the_readmes_experiment_says_why_it_would_rerun(reader):
     assert [*run(reader, "small.py").states] == ["tokenizer/text", "tokens/text", "small/adam"]
     faster = run(reader, "small.py", "--dry-run", replacing=("learning_rate=0.01", "learning_rate=0.02"))
     assert faster["small/adam"]["reason"] == "optimizer.learning_rate: 0.01 → 0.02"
+    assert "declare_equivalent" not in faster.text
+    assert (
+        "raise vocab_size"
+        in run(reader, "small.py", replacing=("ModelConfig(vocab_size=512", "ModelConfig(vocab_size=64"), status=2).text
+    )
     longer = run(reader, "small.py", "--dry-run", replacing=("steps=40", "steps=60"))
-    assert 'branch_step(name, earlier, {"steps": 60}, at=30)' in longer.text
+    assert 'branch_step(NEW_NAME, EARLIER_RUN, {"steps": 60}, at=30)' in longer.text
 
 
 def test_writing_an_experiment(reader):
@@ -91,6 +96,7 @@ def test_a_search_for_the_rate_then_a_branch_of_the_best(reader):
     assert (len(longer), longer[:31]) == (60, parent[:31])
     assert np.load(f"{first['study/weights']['output_path']}/weights.npz")["embedding"].shape == (512, 32)
 
+    assert reader.stepstone("show", "study/search").json["output_path"] == first["study/search"]["output_path"]
     assert set(run(reader, "study.py").states.values()) == {"cached"}
     wider = run(reader, "study.py", replacing=("threshold=0.05", f"threshold=99, max_trials={len(trials) + 1}"))
     assert trained(wider) == [f"study/search/learning_rate={0.002 * 8 ** len(trials)}"]

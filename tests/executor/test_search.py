@@ -111,10 +111,89 @@ def test_a_search_that_goes_wrong_lets_other_work_finish(project, second, messag
     run = project.start_held("long")
     run.until(message)
     project.let_go("long")
-    assert (
-        run.finish(1).states.items()
-        >= {"first": "done", "long": "done", "search": "blocked", "after": "blocked"}.items()
-    )
+    assert run.finish(1).states.items() >= {"first": "done", "long": "done", "after": "blocked"}.items()
+
+
+def test_a_search_that_raises_holds_up_no_other_now_or_later(project):
+    project.write("""
+        def broken():
+            yield step("first")
+            raise InputError("nothing will do")
+        def sound():
+            yield step("first")
+            return (yield step("second", value=os.environ.get("VALUE"))).step
+        executor_main([search_step("broken", broken), search_step("sound", sound)])
+    """)
+    for value in "12":
+        run = project.run(status=1, VALUE=value)
+        assert run.states.items() >= {"broken": "failed", "sound": "done"}.items()
+        assert run.text.count("error: step 'broken': nothing will do") == 1
+
+
+def test_a_force_that_is_cut_short_is_remembered_for_the_trials_that_it_hid(project):
+    project.write(COUNTING)
+    project.run()
+    (project.folder / "hold-try").mkdir()
+    project.start_held("try/1", "--force", "try/1", "--force", "try/[23]").kill_everything()
+    project.let_go("try/1"), project.ran(), project.run()
+    assert project.ran() == ["after", "try/1", "try/2", "try/3"]
+
+
+def test_gc_spares_what_an_undecided_search_may_come_back_to(project):
+    project.write(COUNTING)
+    project.run()
+    (project.folder / "hold-try").mkdir()
+    project.start_held("try/4", ENOUGH="4").kill_everything()
+    assert not project.stepstone("gc", "--unreferenced").json["items"]
+
+
+def test_every_trial_keeps_the_checkpoint_that_a_branch_of_the_winner_will_need(project):
+    project.write("""
+        from steps.runs import after_searches
+
+        def tell(config):
+            write(config, "value", str(current_attempt().held_checkpoints()))
+
+        def decide():
+            yield step("one", fn=tell)
+            return (yield step("two", fn=tell)).step
+
+        @dataclass(frozen=True)
+        class Twig:
+            parent: str
+            at: int
+            out: str = this_output_path()
+            def starts_from(self):
+                return {self.parent: self.at}
+
+        @after_searches
+        def twig(name, parent, *, at):
+            return ExecutorStep(name, lambda config: tell(vars(config)), Twig(parent, at))
+
+        executor_main([twig("last", parent=twig("next", search_step("best", decide), at=4), at=9)])
+    """)
+    run = project.run()
+    assert [output(run[name]) for name in ("one", "two", "next", "last")] == ["{4}", "{4}", "{9}", "set()"]
+
+
+def test_a_parent_that_is_forced_is_not_judged_by_the_checkpoints_that_it_had(project):
+    project.write("""
+        @dataclass(frozen=True)
+        class Twig:
+            parent: str
+            advise: str = "a field, and no method"
+            def starts_from(self):
+                return {self.parent: 7}
+            def check_inputs(self):
+                if read(self.parent, "value") == "set()":
+                    raise InputError("it has no such checkpoint")
+
+        parent = step("parent", fn=lambda config: write(config, "value", str(current_attempt().held_checkpoints())))
+        executor_main([ExecutorStep("twig", print, Twig(parent))] if "TWIG" in os.environ else [parent])
+    """)
+    project.run()
+    assert "no such checkpoint" in project.run(status=2, TWIG="1").text
+    assert project.run("--force", "parent", TWIG="1")["twig"]["state"] == "done"
 
 
 def test_a_step_that_a_branch_starts_from_outlives_gc_for_as_long_as_the_branch(project):

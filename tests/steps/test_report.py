@@ -115,6 +115,12 @@ def test_the_command_needs_only_the_prefix(large):
     assert "no experiment has run" in project.stepstone("report", "--prefix", "elsewhere", status=2).text
 
 
+def test_going_back_to_cached_steps_brings_their_page_back(project):
+    project.write("executor_main([step('only', value=os.environ['VALUE'])])")
+    first, _ = project.run(VALUE="1"), project.run(VALUE="2")
+    assert Path(first["only"]["output_path"]).name in Path(project.run(VALUE="1").json["report"]).read_text()
+
+
 def test_while_training_goes_on_in_a_bucket(browser, tmp_path, bucket):
     with Project(tmp_path, bucket) as project:
         project.write(EXPERIMENT)

@@ -6,11 +6,21 @@ from dataclasses import replace
 import pytest
 import scipy.stats
 
-from executor import Finished
+from executor import Finished, unversioned, versioned
 from executor.graph import Graph
 from executor.search import Search
 from infra import InputError
-from steps import AdamConfig, best_step, branch_step, compare_step, grid, learning_rate_search, seeded_steps, train_step
+from steps import (
+    AdamConfig,
+    best_step,
+    branch_step,
+    compare_step,
+    grid,
+    learning_rate_search,
+    seeded_steps,
+    train_step,
+    with_changes,
+)
 from tests.support.training import counting_mixture, tiny_config
 
 
@@ -92,14 +102,53 @@ def test_a_grid_has_readable_names_and_later_steps_take_its_best(config, decide)
     winner = decide(best, lambda run: 9 - run.model.num_layers - run.optimizer.learning_rate + run.seed).decision.step
     assert winner is runs["num_layers=3,optimizer=fast"][0]
     later = Search(branch_step("longer", best, {"steps": 20}))
-    later.resume(lambda _: Finished(winner, "", "success"))
+    later.resume(lambda _: winner)
     assert key(later.decision.step) == key(branch_step("longer", winner, {"steps": 20}))
+
+
+def test_a_grids_paths_follow_from_its_meaning_and_its_runs_are_scored_alike(config):
+    one = grid("grid", config, {"batch_size": [8, 16], "optimizer.weight_decay": [0]})
+    other = grid("grid", config, {"optimizer.weight_decay": [0.0], "batch_size": [16, 8]})
+    assert {label: key(run) for label, (run,) in one.items()} == {label: key(run) for label, (run,) in other.items()}
+    assert len({run.config.eval_sequences for (run,) in one.values()}) == 1
+
+
+def test_a_grid_can_be_run_as_it_is(config):
+    assert len(Graph([grid("grid", config, {"steps": [5, 6]}, seeds=2)], "/prefix").nodes) == 4
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda search: branch_step("b", search, {"stepz": 80}), "did you mean 'steps'"),
+        (lambda search: branch_step("c", branch_step("b", search, {"steps": 20}), at=21), "ends at step 20"),
+        (lambda search: branch_step("b", search, steps=80), "takes no option steps="),
+        (lambda search: with_changes(search, {"steps": 80}), "change a config"),
+    ],
+)
+def test_a_mistake_in_what_follows_a_search_shows_before_it_runs(config, mistake, message):
+    with pytest.raises(InputError, match=message):
+        mistake(learning_rate_search("lr", config))
+
+
+def test_a_changed_value_keeps_its_marker():
+    changed = with_changes({"a": versioned(1), "b": versioned(1)}, {"a": 2, "b": unversioned(2)})
+    assert changed == {"a": versioned(2), "b": unversioned(2)}
+
+
+def test_a_step_that_waits_for_a_search_keeps_the_arguments_that_it_was_given(config):
+    changes, run = {"steps": 20}, train_step("run", config)
+    later = Search(branch_step("longer", parent=best_step("best", {"only": run}), changes=changes))
+    changes["steps"] = 30
+    later.resume(lambda _: run)
+    assert later.decision.step.config.steps == 20
 
 
 @pytest.mark.parametrize(
     ("axes", "message"),
     [
         ({"model.layers": [1]}, "did you mean 'num_layers'"),
+        ({"learning_rate": [1]}, "did you mean 'optimizer.learning_rate'"),
         ({"steps": 3}, "must be a list"),
         ({"steps": [3, 3]}, "all different"),
         ({"optimizer": [AdamConfig()]}, "a dict by label"),

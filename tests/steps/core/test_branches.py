@@ -1,6 +1,7 @@
 """Runs that start from another's checkpoint, in this process."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -8,9 +9,11 @@ import pytest
 from executor.graph import Graph
 from infra import InputError
 from steps import AdamConfig, CheckpointConfig, MegatronSchedule, branch_step, train_step
+from steps.core.checkpoint import load
 from steps.core.inference import LoadedModel
+from steps.core.trainer import Trainer
 from tests.support.reference import assert_close
-from tests.support.training import Runner, losses, read_metrics, tiny_config
+from tests.support.training import DENSE, Runner, losses, read_metrics, tiny_config
 
 COOLING = AdamConfig(learning_rate=1e-2, warmup=2, decay=3)
 
@@ -55,9 +58,10 @@ def test_a_run_extended_from_where_its_decay_began_is_the_longer_run(family):
     )
     assert (extended.seen[0], scratch.seen[0]) == (8, 1)
     assert_same_end(extended, scratch)
-    assert 'branch_step(name, earlier, {"steps": 14}, at=7)' in scratch.config.advise({"steps"}, trained.folder)
-    assert "at=4" in replace(scratch.config, steps=8).advise({"steps"}, trained.folder)
-    assert scratch.config.advise({"steps", "seed"}, trained.folder) is None
+    assert 'EARLIER_RUN, {"steps": 14}, at=7)' in scratch.config.advise({"steps"}, trained.folder)[0]
+    assert "at=4" in replace(scratch.config, steps=8).advise({"steps"}, trained.folder)[0]
+    assert "kept no checkpoint" in replace(scratch.config, steps=5).advise({"steps"}, trained.folder)[0]
+    assert scratch.config.advise({"steps", "seed"}, trained.folder) == []
 
 
 def test_with_weights_alone_the_steps_the_data_and_the_optimizer_start_again(family):
@@ -65,6 +69,33 @@ def test_with_weights_alone_the_steps_the_data_and_the_optimizer_start_again(fam
     still = train(branch_step("still", parent, {"steps": 1, "optimizer.learning_rate": 0.0}, weights_only=True))
     (row,) = read_metrics(still.folder)
     assert (row["step"], row["eval/loss"]) == (1, trained.result["eval/loss"])
+
+
+def test_the_plan_counts_the_parents_steps_as_they_were_and_warns_of_seams(mixture):
+    parent = train_step("parent", tiny_config(data=mixture, optimizer=COOLING))
+
+    def work(changes, **options):
+        return Graph([branch_step("branch", parent, changes, **options)], "/prefix").nodes[-1].config.describe_work()
+
+    wider = work({"batch_size": 32, "model.rope_theta": 5e5})
+    assert (wider["training"]["tokens"], wider["warnings"]) == ((7 * 8 + 3 * 32) * 16, [])
+    assert "jumps from 0.00325 to 0.01 at step 9" in work({"steps": 20}, at=9)["warnings"][0]
+    assert "may repeat text" in work({"seed": 1})["warnings"][0]
+
+
+def test_a_blocks_weights_are_never_cut_to_fit(family):
+    folder = f"{family[1].folder}/{family[1].result['checkpoint']}"
+    narrower = Trainer(tiny_config(replace(DENSE, intermediate_dim=8)), jax.devices()[:1]).abstract_state.weights
+    with pytest.raises(ValueError, match="shape"):
+        load(folder, {"weights": narrower})
+
+
+def test_a_branch_that_is_declared_while_its_parent_trains_is_noticed(mixture, tmp_path, monkeypatch):
+    monkeypatch.setattr("steps.core.train._HOLDS_SECONDS", 0)
+    runner = Runner(tiny_config(data=mixture, optimizer=COOLING), tmp_path)
+    runner.held = SimpleNamespace(copy=lambda: {6} if runner.seen else set())
+    runner.run(checkpoints=CheckpointConfig(keep_last=1))
+    assert runner.kept[0] == "step-0000006-epoch-1"
 
 
 def test_a_checkpoint_that_is_gone_is_named_before_any_work(family):
@@ -81,6 +112,7 @@ def test_a_checkpoint_that_is_gone_is_named_before_any_work(family):
         ({"model.hidden_dim": 64}, {"weights_only": True}, "set hidden_dim=32"),
         ({"steps": 7}, {}, "must exceed 7"),
         ({"optimizer.learning_rat": 1}, {}, "did you mean 'learning_rate'"),
+        ({"optimizer.lr_schedule": "constant"}, {}, "decay=3 would do nothing"),
         ({}, {"at": 11}, "ends at step 10"),
         ({}, {"at": 0}, "1 or more"),
     ],
