@@ -41,20 +41,19 @@ def check_recovery(project, steps):
 
 
 @pytest.mark.parametrize(
-    ("command", "how"),
+    ("command", "how", "stride"),
     [
-        *((command, "kill") for command in COMMANDS),
-        ("run", "fail"),
-        *(pytest.param(command, "fail", marks=pytest.mark.slow) for command in ("force", "gc")),
+        *[("run", "kill", 3), ("run", "fail", 4), ("force", "kill", 4), ("gc", "kill", 1)],
+        *(pytest.param(command, how, 1, marks=pytest.mark.slow) for command in COMMANDS for how in ("kill", "fail")),
     ],
 )
-def test_on_disk(project, command, how):
+def test_on_disk(project, command, how, stride):
     project.write(EXPERIMENT)
     steps = project.run().json["steps"]
     Path(steps[0]["output_path"], "precious").write_text("paid for")
     shutil.move(project.prefix, finished := project.folder / "finished")
     recovered = set()
-    for number in itertools.count(1):
+    for number in itertools.count(1, stride):
         shutil.rmtree(project.prefix, ignore_errors=True)
         (project.folder / "ran.log").unlink(missing_ok=True)
         if command != "run":
