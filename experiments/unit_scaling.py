@@ -96,7 +96,7 @@ LOCAL = with_changes(
 )
 
 # Each scale with its families' learning rates.
-SCALES = {"full": (FULL, {"regular": 2**-10, "unit": 2**-6}), "local": (LOCAL, {"regular": 2**-8, "unit": 2**-4})}
+SCALES = {"full": (FULL, {"regular": 2**-10, "unit": 2**-6}), "local": (LOCAL, {"regular": 2**-8, "unit": 2**-5})}
 ARMS: dict[str, dict[str, Any]] = {
     "regular-fp32": {},
     "regular-fp16": {"mp": "float16"},

@@ -30,7 +30,7 @@ def test_the_full_scale_is_the_papers(project):
 def test_a_sweep_is_planned_as_far_as_it_is_known(project):
     plan = project.plan("--sweep")
     trials = [step["name"].partition("/")[2] for step in plan.json["steps"] if "training" in step]
-    assert trials == [f"regular-sweep/learning_rate={2**-12}", f"unit-sweep/learning_rate={2**-8}"]
+    assert trials == [f"regular-sweep/learning_rate={2**-12}", f"unit-sweep/learning_rate={2**-9}"]
     assert plan["unit-scaling/unit-fp16"]["output_path"] is None
 
 
