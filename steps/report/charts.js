@@ -99,8 +99,9 @@ class Curves {
     const rates = each("training", "optim/learning_rate");
     const apart = this.log || spread(rates.map((trace) => Math.max(0, ...trace.y))) > 30;
     draw("rate", rates, { exponentformat: "e", ...(apart ? { type: "log" } : { rangemode: "tozero" }) });
-    const smooth = (metric) => each("training", metric).map((trace) => ({ ...trace, y: smoothed(trace.y) }));
-    draw("throughput", smooth("throughput/tokens_per_second"), { rangemode: "tozero" });
+    const inverse = (values) => values.map((value) => value && 1 / value);  // It is times that can be averaged.
+    const speeds = each("training", "throughput/tokens_per_second").map((trace) => ({ ...trace, y: inverse(smoothed(inverse(trace.y))) }));
+    draw("throughput", speeds, { rangemode: "tozero" });
     const norms = each("training", "grad/norm", { opacity: 0.7 });
     const ticks = spread(norms.flatMap((trace) => trace.y)) < 100 ? { dtick: "D2", minorloglabels: "complete" } : {};
     draw("norm", norms, { type: "log", ...ticks });
