@@ -53,25 +53,26 @@ def train_a_while(project, run, slices):
     )
 
 
-def test_three_lost_nodes_the_last_after_a_drain(project, alone):
+@pytest.mark.parametrize("lost", [[1, 0], pytest.param([1, 0, 1], marks=pytest.mark.slow)], ids=["two", "three"])
+def test_lost_nodes_the_last_after_a_drain(project, alone, lost):
     project.write(alone[0])
     with Cluster() as cluster:
         cluster.add_slice("0")
         run = project.start(RAY_ADDRESS=cluster.address, SLICE="v5p-16")
         run.until("start     run")
-        for turn, host in enumerate([1, 0, 1]):
+        for turn, host in enumerate(lost):
             cluster.add_slice(str(turn + 1))
             working = cluster.slices[train_a_while(project, run, [str(turn)])]
-            if turn == 2:
+            if turn == len(lost) - 1:
                 cluster.drain(working[host])
                 run.until("being drained")
             cluster.remove(working[host])
             run.until(lambda: run.text.count("start     run") == turn + 2)  # noqa: B023
             cluster.remove(working[1 - host])
         attempts = run.finish()["run"]["attempts"]
-    assert [attempt["cause"] for attempt in attempts] == ["preempted"] * 3 + ["done"]
-    assert attempts[2]["steps_lost"] == 0
-    assert run.text.count("from step") == 3
+    assert [attempt["cause"] for attempt in attempts] == ["preempted"] * len(lost) + ["done"]
+    assert attempts[-2]["steps_lost"] == 0
+    assert run.text.count("from step") == len(lost)
     assert losses(run["run"]["output_path"]) == pytest.approx(alone[1], rel=2e-5)
 
 

@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support.project import output
 
 
+@pytest.mark.parametrize("prefix", ["disk", pytest.param("gcs", marks=pytest.mark.slow)], indirect=True)
 def test_four_drivers_run_each_of_50_steps_once(anywhere):
     anywhere.write("""
         layer = [step(f"s0-{n}") for n in range(10)]

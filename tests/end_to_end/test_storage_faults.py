@@ -43,7 +43,7 @@ def check_recovery(project, steps):
 @pytest.mark.parametrize(
     ("command", "how", "stride"),
     [
-        *[("run", "kill", 3), ("run", "fail", 4), ("force", "kill", 4), ("gc", "kill", 1)],
+        *[("run", "kill", 4), ("run", "fail", 7), ("force", "kill", 5), ("gc", "kill", 2)],
         *(pytest.param(command, how, 1, marks=pytest.mark.slow) for command in COMMANDS for how in ("kill", "fail")),
     ],
 )
@@ -71,13 +71,14 @@ def test_on_disk(project, command, how, stride):
     assert number > 10
 
 
-def test_on_gcs_with_seeded_faults(project, emulator):
+@pytest.mark.parametrize("faults", [2, pytest.param(8, marks=pytest.mark.slow)])
+def test_on_gcs_with_seeded_faults(project, emulator, faults):
     """Here the workers' requests count too. From the chosen write on, the bucket refuses all until the run is over."""
     project.write(EXPERIMENT)
     project.env["STEPSTONE_PREFIX"] = emulator.new_bucket()
     project.run()
     writes = sum(method != "GET" for method, _ in emulator.requests)
-    for chosen in random.Random(0).sample(range(6, writes), 5):
+    for chosen in random.Random(0).sample(range(6, writes), faults):
         project.env["STEPSTONE_PREFIX"] = emulator.new_bucket()
         count = itertools.count()
         emulator.fault = lambda method, path: 403 if method != "GET" and next(count) >= chosen else None  # noqa: B023

@@ -65,9 +65,9 @@ def test_one_device_matches_the_reference(model):
 @pytest.mark.parametrize(
     ("model", "devices", "settings"),
     [
-        ("dense", 8, {"mesh": MeshConfig(data=8)}),
+        pytest.param("dense", 8, {"mesh": MeshConfig(data=8)}, marks=pytest.mark.slow),
         ("dense", 8, {"mesh": MeshConfig(fsdp=8, vocab_multiple=128)}),
-        ("dense", 2, {"mesh": MeshConfig(tensor=2, vocab_multiple=64)}),
+        pytest.param("dense", 2, {"mesh": MeshConfig(tensor=2, vocab_multiple=64)}, marks=pytest.mark.slow),
         ("dense", 8, {"mesh": MeshConfig(data=2, fsdp=2, tensor=2, vocab_multiple=128)}),
         ("dense", 1, {"micro_batch_size": 2}),
         ("trimmings", 8, {"mesh": MeshConfig(fsdp=2, tensor=4), "micro_batch_size": 2, "remat": True}),
@@ -76,10 +76,10 @@ def test_one_device_matches_the_reference(model):
             8,
             {"mesh": MeshConfig(data=2, fsdp=2, tensor=2, vocab_multiple=128), "micro_batch_size": 1, "remat": True},
         ),
-        ("moe", 8, {"mesh": MeshConfig(data=8)}),
-        ("moe", 8, {"mesh": MeshConfig(fsdp=8)}),
+        pytest.param("moe", 8, {"mesh": MeshConfig(data=8)}, marks=pytest.mark.slow),
+        pytest.param("moe", 8, {"mesh": MeshConfig(fsdp=8)}, marks=pytest.mark.slow),
         ("moe", 8, {"mesh": MeshConfig(data=2, expert=4)}),
-        ("moe", 8, {"mesh": MeshConfig(data=4, tensor=2, vocab_multiple=64)}),
+        pytest.param("moe", 8, {"mesh": MeshConfig(data=4, tensor=2, vocab_multiple=64)}, marks=pytest.mark.slow),
         (
             "moe",
             8,
