@@ -14,8 +14,6 @@ from tests.support.project import ROOT, Project, output
 from tests.support.trackers import tensorboard_rows, wandb_sessions
 from tests.support.training import losses, read_metrics
 
-pytestmark = pytest.mark.xdist_group("docs")
-
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     name: source

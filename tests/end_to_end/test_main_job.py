@@ -18,8 +18,6 @@ from tests.support.corpus import documents, ids_in
 from tests.support.project import ROOT, Project, output
 from tests.support.training import losses, read_metrics
 
-pytestmark = pytest.mark.xdist_group("main job")
-
 MAIN_JOB = ["-m", "experiments.exp4021"]
 SHARED, NO_SHARED, COMPARE = (f"grug/exp4021-{name}" for name in ("shared", "no-shared", "compare"))
 HEAVY = {"jax", "ray", "numpy", "tokenizers", "gcsfs"}
@@ -114,6 +112,7 @@ def test_more_seeds_reuse_the_arms(finished):
     assert "seeds must be" in finished[0].plan("--seeds", 0, status=2).text
 
 
+@pytest.mark.slow
 def test_a_finished_arm_can_be_scored_and_sampled(finished):
     project, _ = finished
     assert 1 < project.stepstone("eval", SHARED, "kit.py").json["bits_per_byte"] < 4

@@ -63,6 +63,7 @@ def site():
         yield site
 
 
+@pytest.mark.slow
 def test_through_gates_dropped_connections_and_a_kill(project, site):
     project.write(EXPERIMENT)
     project.env |= {"MIRROR": site.url, "HF_ENDPOINT": site.url, "HF_HOME": str(project.folder / "hub"), "HF_TOKEN": ""}

@@ -9,8 +9,6 @@ from tests.support.cluster import Cluster
 from tests.support.project import Project, is_gone, wait_until
 from tests.support.training import counting_mixture, losses
 
-pytestmark = pytest.mark.xdist_group("preemption")
-
 EXPERIMENT = """
 from steps import *
 from tests.support.training import MOE, tiny_config

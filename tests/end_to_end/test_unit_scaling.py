@@ -34,6 +34,7 @@ def test_a_sweep_is_planned_as_far_as_it_is_known(project):
     assert plan["unit-scaling/unit-fp16"]["output_path"] is None
 
 
+@pytest.mark.slow
 def test_a_profile_of_two_steps_on_ones_own_text(project):
     (project.folder / "text.txt").write_text(" ".join(documents(300)))
     folder = Path(project.run("--profile", "--data", "text.txt")["unit-scaling/profile"]["output_path"])

@@ -8,8 +8,6 @@ import pytest
 from tests.support.cluster import Cluster
 from tests.support.project import is_gone, output
 
-pytestmark = pytest.mark.xdist_group("ray backend")
-
 GANG = """
 def gang(config):
     attempt = current_attempt()
@@ -129,6 +127,7 @@ def test_modules_variables_gpus_and_tasks_reach_the_workers(project):
     assert [sorted(output(run["gpus"], f"rank{rank}").split(",")) for rank in (0, 1)] == [["0", "1"]] * 2
 
 
+@pytest.mark.slow
 def test_with_no_address_ray_is_started_here(project):
     project.write("executor_main([step('b', step('a'))])")
     assert output(project.run("--backend", "ray", RAY_ADDRESS="")["b"]) == "b(0,a(0))"

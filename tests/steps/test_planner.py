@@ -184,6 +184,7 @@ def test_a_dry_run_shows_estimates_and_warns_of_what_will_not_fit(project):
     assert chosen["run"]["output_path"] == left_open["run"]["output_path"]
 
 
+@pytest.mark.slow
 def test_calibrate_writes_hardware_that_plan_takes(project, plan):
     project.stepstone("calibrate")
     assert find_hardware(str(project.folder / "hardware.json")).kind == "cpu"

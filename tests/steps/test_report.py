@@ -9,8 +9,6 @@ import pytest
 from steps.report.curves import thin
 from tests.support.project import Project
 
-pytestmark = pytest.mark.xdist_group("report")
-
 HOSTILE = "</script><img src=//127.0.0.1:9/x onerror=alert(1)><b>${data} %{x}"
 EXPERIMENT = (
     f"HOSTILE = {HOSTILE!r}"
