@@ -1,9 +1,7 @@
-import pytest
-
-from tests.support.project import output
+from tests.support.project import output, slow_on_gcs
 
 
-@pytest.mark.parametrize("prefix", ["disk", pytest.param("gcs", marks=pytest.mark.slow)], indirect=True)
+@slow_on_gcs
 def test_four_drivers_run_each_of_50_steps_once(anywhere):
     anywhere.write("""
         layer = [step(f"s0-{n}") for n in range(10)]

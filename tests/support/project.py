@@ -12,9 +12,13 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[2]
 _PRELUDE = "import os, time\nfrom dataclasses import dataclass, replace\nfrom executor import *\nfrom kit import *\n"
+
+# For a test that takes `prefix` or `anywhere`.
+slow_on_gcs = pytest.mark.parametrize("prefix", ["disk", pytest.param("gcs", marks=pytest.mark.slow)], indirect=True)
 
 
 def wait_until(condition, seconds=120):
