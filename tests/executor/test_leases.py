@@ -1,9 +1,12 @@
 """Several drivers on one prefix."""
 
+import contextlib
+import fcntl
 import json
 import signal
 import time
 
+import psutil
 import pytest
 
 from executor.records.layout import state_url
@@ -69,8 +72,11 @@ def test_a_living_holder_keeps_its_lease_for_many_terms(project):
 def test_a_paused_holder_loses_the_step_and_its_work_is_stopped(anywhere):
     anywhere.write("executor_main([step('a')])")
     paused = anywhere.start_held("a", STEPSTONE_LEASE_SECONDS="2")
-    time.sleep(0.25)  # Between two renewals.
-    paused.signal(signal.SIGSTOP)
+    with contextlib.ExitStack() as locks:  # On disk, it must not be paused with its state's lock in hand.
+        for lock in anywhere.folder.rglob("state.lock"):
+            fcntl.flock(locks.enter_context(lock.open()), fcntl.LOCK_EX)
+        paused.signal(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(paused.process.pid).status() == psutil.STATUS_STOPPED)
     successor = anywhere.start_held("a")
     wait_until(lambda: is_gone(anywhere.pids("a")[0]))
     anywhere.let_go("a")
