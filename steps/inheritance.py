@@ -15,7 +15,7 @@ from steps.runs import config_of
 def fit_branch(branch: Branch, config: TrainConfig) -> Branch:
     parent = config_of(branch.run, "a branch")
     # RoPE has no weights, and a branch to a longer context changes it on purpose.
-    if differing := [each for each in differences_in_structure(config.model, parent.model) if each[:5] != "rope_"]:
+    if differing := differences_in_structure(config.model, parent.model, "rope_theta", "rope_scaling"):
         raise InputError(f"a branch has the model of its parent, {branch.run.name}; set {', '.join(differing)}")
     if config.initial_weights:
         raise InputError("a branch starts from its parent's weights; drop initial_weights")

@@ -190,7 +190,7 @@ _FREE = (
 )
 
 
-def differences_in_structure(wanted: ModelConfig, stored: ModelConfig) -> list[str]:
+def differences_in_structure(wanted: ModelConfig, stored: ModelConfig, *ignored: str) -> list[str]:
     """What `wanted` would have to say for the weights of `stored` to mean the same. Some only say how to train."""
 
     def structure(config: ModelConfig) -> dict[str, Any]:
@@ -199,4 +199,4 @@ def differences_in_structure(wanted: ModelConfig, stored: ModelConfig) -> list[s
         return values | {"num_kv_heads": config.kv_heads, "head_dim": config.head_size, "num_experts_per_token": routes}
 
     ours, theirs = structure(wanted), structure(stored)
-    return [f"{name}={theirs[name]!r}" for name in ours if ours[name] != theirs[name]]
+    return [f"{name}={theirs[name]!r}" for name in ours if name not in ignored and ours[name] != theirs[name]]

@@ -11,6 +11,7 @@ import numpy as np
 from infra import InputError
 from infra.storage import is_remote
 from steps.core.cache_format import check_vocabulary
+from steps.core.config import TrainConfig
 from steps.core.mixture import Mixture
 from steps.core.sampling_order import Stages, shuffled
 from steps.core.token_cache import TokenCache
@@ -36,6 +37,10 @@ class Cut(NamedTuple):
 
     seq_len: int
     overlap: int = 0
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> "Cut":
+        return cls(config.model.max_seq_len, config.overlap)
 
     @property
     def stride(self) -> int:

@@ -25,7 +25,7 @@ class Score(NamedTuple):
 class Evaluator:
     def __init__(self, trainer: Trainer) -> None:
         config = trainer.config
-        self._trainer, self._cut = trainer, Cut(config.model.max_seq_len, config.overlap)
+        self._trainer, self._cut = trainer, Cut.of(config)
         self.caches = {name: TokenCache(path) for name, path in sorted(config.data.validation.items())}
         self._windows = {
             name: held_out_windows(cache, self._cut, config.eval_sequences) for name, cache in self.caches.items()

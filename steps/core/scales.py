@@ -48,7 +48,7 @@ def measure_scales(config: TrainConfig) -> Scales:
         return through(x, layer)
 
     trainer.model = replace(trainer.model, watch=watch)
-    data = TrainingData(config.data, Cut(config.model.max_seq_len, config.overlap), config.batch_size, config.seed)
+    data = TrainingData(config.data, Cut.of(config), config.batch_size, config.seed)
     weights = starting_point(trainer, next(iter(data.caches.values()))).state.weights
     batch = trainer.place(data.batch([1], range(config.batch_size)), config.batch_size)
     scale = config.trainer.loss_scale if isinstance(config.trainer.loss_scale, int | float) else 1

@@ -48,9 +48,7 @@ class _Run:
         self.trainer = trainer = Trainer(config)
         if jax.process_index() == 0:
             print(f"layout: {describe_layout(trainer.estimate)}")
-        self.data = TrainingData(
-            config.data, Cut(config.model.max_seq_len, config.overlap), config.batch_size, config.seed
-        )
+        self.data = TrainingData(config.data, Cut.of(config), config.batch_size, config.seed)
         self.rows, self.evaluate = trainer.local_rows(config.batch_size), Evaluator(trainer)
         self.caches = [*self.data.caches.values(), *self.evaluate.caches.values()]
         check_caches(self.caches, config.model.vocab_size, self.caches[0].tokenizer_digest)
