@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from executor.graph import Node
 from executor.identity.own_source import OwnSource
 from executor.identity.texts import digest_text
+from executor.masking import Mask, named_variables
 from executor.planning.changes import UNDER_WAY, Change, changes, is_within, without_detail
 from executor.records import layout
 from executor.records.state import State, StepSpec, consumed
-from executor.secrets import Mask, is_secret, named_variables
+from executor.secrets import has_secret_name as is_secret
 from infra.fields import IDENTITY, RECORDED, RUNTIME
 
 

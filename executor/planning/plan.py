@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from executor.graph import Graph, Node
 from executor.identity.equivalence import KEY_LENGTH
+from executor.masking import Mask, hidden_variables
 from executor.planning.changes import PLANNED, Change, summarise
 from executor.planning.drift import DriftChecker, untracked, vouched_for
 from executor.planning.selection import Selection
@@ -15,7 +16,6 @@ from executor.records.results import recall
 from executor.records.state import Ending, State, StepSpec, read_outcome, read_state
 from executor.records.status import is_running
 from executor.search import DeferredStep, Finished, Search, SearchStep
-from executor.secrets import Mask, hidden_variables
 from executor.step import ExecutorStep
 from infra import InputError
 from infra.storage import read_each, store_for

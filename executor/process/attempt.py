@@ -129,6 +129,11 @@ def current_attempt() -> Attempt:
     return _current
 
 
+def running_job() -> WorkerJob | None:
+    """Return the job of the step that this process belongs to, or None outside any step."""
+    return _current._job if _current else None
+
+
 def spread(fn: Callable[[T], R], items: Iterable[T], *, max_parallel: int | None = None) -> list[R]:
     """`[fn(item) for item in items]`, with each call in a fresh process, on as much of the cluster as is free.
 

@@ -40,11 +40,13 @@ class WorkerJob:
     umask: int
     import_path: list[str]
     folder: str
+    prefix: str
     path: str
     token: str
     attempt_number: int
     lease_seconds: float
     checkpoint: Checkpoint | None
+    unversioned: tuple[str, ...] = ()  # The names that the step has declared to have no bearing on its result.
     env: dict[str, str] = field(default_factory=dict)
     rank: int = 0
     hosts: int = 1

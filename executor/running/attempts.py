@@ -10,6 +10,7 @@ from executor.backends import Host, Ticket
 from executor.graph import Node
 from executor.identity.local_files import content_digest
 from executor.identity.modules import is_installed
+from executor.masking import named_variables
 from executor.planning.plan import Entry
 from executor.process.messages import Doing, Ended, Event, Kill, Output, Progress, Spread, Stop, WorkerJob
 from executor.records.activity import StopRequests
@@ -25,7 +26,6 @@ from executor.running.driver import Driver
 from executor.running.gang import Gang, Send
 from executor.running.tasks import TaskPool
 from executor.running.tracking import ProgressTracker
-from executor.secrets import named_variables
 from infra import InputError
 from infra.storage import store_for
 from infra.storage.schemes import variables_for
@@ -139,11 +139,13 @@ class _Attempt:
             umask=driver.umask,
             import_path=[os.path.abspath(folder) for folder in sys.path if not is_installed(folder)],
             folder=os.getcwd(),
+            prefix=driver.plan.graph.prefix,
             path=lease.path,
             token=lease.token,
             attempt_number=lease.state.attempt_number,
             lease_seconds=lease.seconds,
             checkpoint=lease.state.checkpoint,
+            unversioned=(*self._node.step.unversioned, *sorted(self._node.reach.unversioned)),
             is_debugged=driver.is_debugged(self._node.name),
             env=named_variables(self._node.step),
             storage_env=variables_for(
