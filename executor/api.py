@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from executor.display.drift_advice import Remedies
 from executor.execution import Execution, garbage_collection
 from executor.flags import Flags, choose_prefix
 from executor.graph import Graph
-from executor.planning.plan import Entry, Plan
+from executor.planning.entry import Entry
+from executor.planning.plan import Plan
 from executor.planning.searches import placeholders
 from executor.planning.selection import Patterns, Selection
 from executor.records.logs import end_of_log
@@ -25,13 +27,21 @@ _LOG_LINES = 20
 
 
 @dataclass(frozen=True)
+class _Withheld:
+    """Takes the place of a value that must not be mistaken for the step's answer."""
+
+    why: str
+
+
+@dataclass(frozen=True)
 class StepResult:
     """What became of one step. It can be passed wherever a path is expected.
 
     Attributes:
         path: The step's folder. It is None while the step waits for a search to decide.
         state: "done" or "cached". After a dry run or a failure, it may be any state that a plan or a run shows.
-        value: What the step's function returned, if that was JSON data, and otherwise None.
+        value: What the step's function returned. Reading it raises `InputError` if that was not JSON data, or if the
+            step or one of its inputs has drifted.
         outcome: "success", or another word that the step chose, such as "diverged". It is None if it is unfinished.
         reason: Why the step is in this state, or why it ran.
         drift: How the step would now be made differently.
@@ -44,6 +54,20 @@ class StepResult:
     outcome: str | None = None
     reason: str = ""
     drift: tuple[str, ...] = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        if isinstance(found := super().__getattribute__(name), _Withheld):
+            raise InputError(found.why)
+        return found
+
+    def __repr__(self) -> str:
+        return f"StepResult({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StepResult) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.path))
 
     def __fspath__(self) -> str:
         if self.path is None:
@@ -78,7 +102,7 @@ class Results(Mapping[ExecutorStep, StepResult]):
 
 
 class RunFailed(RuntimeError):
-    """A step has failed or was stopped. `results` says what became of every step."""
+    """A step has failed, has drifted or was stopped. `results` says what became of every step."""
 
     def __init__(self, message: str, results: Results | None = None) -> None:
         super().__init__(message)
@@ -97,11 +121,14 @@ def run_steps(
     backend: str | None = None,
     ray_address: str | None = None,
     description: str | None = None,
+    force_drifted: bool = False,
+    accept_drifted: bool = False,
 ) -> Results:
     """Plan `steps` and their inputs, run what is missing, and return the results. This reads no command line.
 
     The options mean what the flags of the same names mean. `force` and `accept` take steps, regular expressions for
-    names, or True for the `steps` that were given. Raises `RunFailed` if a step fails, and `InputError` for bad input.
+    names, or True for the `steps` that were given. Raises `RunFailed` if a step fails or has drifted, and
+    `InputError` for bad input.
     """
     steps = [steps] if isinstance(steps, ExecutorStep | InputName) else steps
     if not isinstance(steps, Iterable):
@@ -116,6 +143,8 @@ def run_steps(
         max_concurrent=max_concurrent,
         backend=backend,
         ray_address=ray_address,
+        force_drifted=force_drifted,
+        accept_drifted=accept_drifted,
     )
     with garbage_collection(False):
         graph = Graph(steps, flags.prefix)
@@ -123,13 +152,14 @@ def run_steps(
             Patterns("run_only", ()), _chosen("force", force, graph), _chosen("accept", accept, graph)
         )
         record = RunRecord.of_call(flags.prefix, [step.name for step in graph.roots], description)
-        execution = Execution(graph, flags, record, selection)
+        execution = Execution(graph, flags, record, selection, Remedies.for_call())
         execution.run()
     if execution.was_interrupted:
         raise KeyboardInterrupt
     results = _results_of(execution.plan)
     if execution.has_failed or execution.was_stopped:
-        raise RunFailed(execution.refusal or _describe_failures(execution.plan), results)
+        parts = execution.refusal or _describe_failures(execution.plan), execution.advice
+        raise RunFailed("\n".join(filter(None, parts)), results)
     return results
 
 
@@ -166,7 +196,16 @@ def _results_of(plan: Plan) -> Results:
 def _result_of(entry: Entry) -> StepResult:
     node, result = entry.node, entry.stored.result if entry.stored and entry.outcome else None
     drift = () if entry.accept else tuple(map(str, entry.drift))
-    value = read_value(node.path, result) if result else None
+    value: Any = None
+    if source := entry.stale_source:
+        value = _Withheld(f"{node.name} has no value to use, since {source.node.name} has drifted; redo or accept that")
+    elif result and result.unstorable:
+        value = _Withheld(
+            f"what {node.name} returned was not stored, since {result.unstorable}; "
+            "return JSON data, whose keys are text, or write the result to a file"
+        )
+    elif result:
+        value = read_value(node.path, result)
     return StepResult(node.name, node.path, entry.state, value, entry.outcome, entry.reason, drift)
 
 
@@ -178,4 +217,4 @@ def _describe_failures(plan: Plan) -> str:
         elif entry.state == "failed":
             lines.append(f"{entry.node.name} failed: {entry.reason}")
             lines += [end_of_log(entry.node.path, each.attempt_number, _LOG_LINES) for each in entry.endings[-1:]]
-    return "\n".join(lines) or str(plan.halted)
+    return "\n".join(lines) or plan.halted or ""

@@ -6,14 +6,17 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from executor.display.as_data import as_record, source_warnings
+from executor.display.drift_advice import Remedies, ask_about_drift, drift_advice
 from executor.display.plan_table import plan_table
 from executor.display.summary import final_summaries, run_summary
 from executor.display.table import printable, printable_lines
 from executor.flags import Flags
 from executor.graph import Graph
-from executor.planning.plan import Entry, Plan
+from executor.planning.entry import Entry
+from executor.planning.plan import Plan
 from executor.planning.replanning import snapshot_of
 from executor.planning.selection import Patterns, Selection
+from executor.planning.staleness import undecided_drift
 from executor.planning.why import explain
 from executor.records.runs import RunRecord
 from executor.running.decisions import complete_old_records, record_acceptances
@@ -29,32 +32,47 @@ class Execution:
         refusal: Why it has failed, where that is not the failure of a step.
     """
 
-    def __init__(self, graph: Graph, flags: Flags, record: RunRecord, selection: Selection) -> None:
-        self._flags, self._record, self._is_forced = flags, record, bool(selection.force)
-        self.plan = Plan(graph, selection)
+    def __init__(self, graph: Graph, flags: Flags, record: RunRecord, selection: Selection, remedies: Remedies) -> None:
+        self._flags, self._record, self._remedies = flags, record, remedies
         self.report: str | None = None
         self.was_interrupted = False
         self.refusal: str | None = None
-        explain(self.plan, self.plan.entries.values(), find_renames=True)
+        self._make_plan(
+            graph, selection._replace(force_drifted=flags.force_drifted, accept_drifted=flags.accept_drifted)
+        )
+        graph = self.plan.graph
         Patterns("--debug", flags.debug_steps).check([step.name for step in (*graph.by_step, *graph.unplaced)])
 
     @property
     def has_failed(self) -> bool:
+        """A dry run uses nothing, so drift fails it only under --strict."""
+        if self.refusal or self.plan.has_broken_search:
+            return True
+        if self._flags.dry_run:
+            return False
         states = {entry.state for entry in self.plan.entries.values()}
         is_blocked = "blocked" in states and not self.was_stopped
-        return bool(self.refusal) or "failed" in states or is_blocked or self.plan.has_broken_search
+        return "failed" in states or is_blocked or bool(undecided_drift(self.plan.entries.values()))
+
+    @property
+    def advice(self) -> str:
+        """What the user can do about the drift that holds this run back, if there is any."""
+        return drift_advice(self.plan, self._remedies)
 
     @property
     def was_stopped(self) -> bool:
         return any(entry.was_stopped for entry in self.plan.entries.values())
 
-    def run(self) -> None:
-        plan, flags, entries = self.plan, self._flags, list(self.plan.entries.values())
+    def run(self, *, may_ask: bool = False) -> None:
+        flags = self._flags
         if description := self._record.content["description"]:
             print(printable_lines(description), end="\n\n")
-        compiles = not flags.compile_work or _compile(entries)
-        print(plan_table(plan, unfold=flags.unfold_plan), flush=True)
-        _print_errors(plan)
+        compiles = not flags.compile_work or _compile(list(self.plan.entries.values()))
+        if self._show_plan() and may_ask and not (flags.dry_run or flags.strict) and (answer := ask_about_drift()):
+            decided = self.plan.selection._replace(force_drifted=answer == "force", accept_drifted=answer == "accept")
+            self._make_plan(Graph(self.plan.graph.roots, flags.prefix), decided)
+            self._show_plan()
+        plan, entries = self.plan, list(self.plan.entries.values())
         self._warn_if_nothing_is_debugged()
         if flags.strict and _has_unaccepted_drift(entries):
             self._refuse("there is drift, which --strict forbids; nothing was run")
@@ -72,10 +90,24 @@ class Execution:
             if has_worked or self._record.has_news:
                 self.report = _write_report(flags.prefix, self._record)
         if self.was_interrupted or self.was_stopped:
-            command = "The same command, without --force," if self._is_forced else "The same command"
+            command = "The same command, without --force," if plan.selection.force else "The same command"
             print(f"{'Interrupted' if self.was_interrupted else 'A step was stopped'}. {command} carries on from here.")
+        elif has_worked and self.advice:
+            print("", self.advice, sep="\n")
         elif flags.strict and _has_unaccepted_drift(plan.entries.values()) and not self.has_failed:
             self._refuse("there is drift after this run, which --strict forbids")
+
+    def _make_plan(self, graph: Graph, selection: Selection) -> None:
+        self.plan = Plan(graph, selection)
+        explain(self.plan, self.plan.entries.values(), find_renames=True)
+
+    def _show_plan(self) -> str:
+        """Print the plan and the advice on its drift, and return the latter."""
+        print(plan_table(self.plan, unfold=self._flags.unfold_plan), flush=True)
+        if advice := self.advice:
+            print("", advice, sep="\n", flush=True)
+        _print_errors(self.plan)
+        return advice
 
     def _work(self) -> bool:
         """Record the user's decisions, and run the missing steps. Return whether there were any."""
@@ -119,7 +151,7 @@ def _compile(entries: list[Entry]) -> bool:
 
 
 def _has_unaccepted_drift(entries: Iterable[Entry]) -> bool:
-    return any(entry.drift and not entry.accept for entry in entries)
+    return any(entry.has_drifted for entry in entries)
 
 
 def _check_pickles(entries: list[Entry]) -> None:

@@ -34,12 +34,16 @@ class Flags:
     compile_work: bool = False
     debug_steps: Sequence[str] = ()
     unfold_plan: bool = False
+    force_drifted: bool = False
+    accept_drifted: bool = False
 
     def __post_init__(self) -> None:
         """Check the flags, and fill in what the environment supplies."""
         self.prefix = choose_prefix(self.prefix)
         if self.max_concurrent is not None:
             require_int("--max-concurrent", self.max_concurrent)
+        if self.force_drifted and self.accept_drifted:
+            raise InputError("drift is either redone or accepted; pass one of the two, and name the exceptions")
         if self.compile_work and not self.dry_run:
             raise InputError("--compile checks a plan and runs nothing; add --dry-run")
         if self.backend == "local" and self.ray_address:
@@ -99,7 +103,9 @@ def parse_flags(
     add("--run-only", **regex, help="these steps and what they need")
     add("--force", **regex, help="redo these steps and their dependents; old outputs are set aside")
     add("--accept", **regex, help="keep these steps' outputs or checkpoints in spite of their drift")
-    add("--strict", action="store_true", help="drift is an error")
+    add("--force-drifted", action="store_true", help="redo all steps that have drifted, and what then changes")
+    add("--accept-drifted", action="store_true", help="keep all outputs that have drifted")
+    add("--strict", action="store_true", help="with any drift, run nothing, and fail a dry run too")
     add("--json", action="store_true", help="standard output is one JSON object")
     add("--max-concurrent", type=int, metavar="N", help="at most this many steps at once")
     add("--backend", choices=["local", "ray"], help="ray where an address is given, else local")

@@ -24,6 +24,10 @@ class Hooks(Generic[ConfigT]):
             which the plan shows instead of suggesting `declare_equivalent`.
         compile_work: Called under `--dry-run --compile`, for a step that is still to run. Returns figures as
             `describe_work` does. An `"error"` among a topic's figures makes the command fail.
+        carries_on_despite: Also takes the recorded fields that have drifted. If it returns True, a redo keeps the
+            step's files and carries on from its last commit. The step finds the fields in `Attempt.carried_over`.
+        reads_checkpoints_of: Returns the paths of the inputs of which the step reads only what such a redo leaves
+            alone. It stays cached when one of those carries on.
     """
 
     check_config: Callable[[ConfigT], None] | None = None
@@ -32,6 +36,8 @@ class Hooks(Generic[ConfigT]):
     starts_from: Callable[[ConfigT], Mapping[str, int]] | None = None
     advise: Callable[[ConfigT, Collection[str], str], list[str] | None] | None = None
     compile_work: Callable[[ConfigT], dict[str, Any]] | None = None
+    carries_on_despite: Callable[[ConfigT, Collection[str]], bool] | None = None
+    reads_checkpoints_of: Callable[[ConfigT], Collection[str]] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -86,6 +92,12 @@ class BoundHooks:
         if isinstance(hints := self._call("advise", changed, earlier_path), str):
             raise InputError(f"advise must return a list of hints or None, not {hints!r:.80}")
         return hints
+
+    def carries_on_despite(self, fields: Collection[str]) -> bool:
+        return bool(self._call("carries_on_despite", fields))
+
+    def reads_checkpoints_of(self) -> Collection[str]:
+        return self._call("reads_checkpoints_of") or ()
 
     def _call(self, name: str, *arguments: Any) -> Any:
         if (hook := getattr(self.hooks, name)) and self.hooks._apply_to(self.config):

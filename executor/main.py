@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from executor.display.as_data import as_json
+from executor.display.drift_advice import Remedies
 from executor.display.table import printable
 from executor.execution import Execution, garbage_collection
 from executor.exits import FAILED, INTERRUPTED, OK, run_command
@@ -48,9 +49,10 @@ def executor_main(
             return _check_or_write_paths(graph, flags, report)
         values = {name: str(value) for name, value in vars(experiment_flags).items()}
         record = RunRecord.of_script(flags.prefix, [node.key for node in graph.nodes], description, values)
-        execution = Execution(graph, flags, record, Selection.of(flags.run_only, flags.force, flags.accept))
+        selection = Selection.of(flags.run_only, flags.force, flags.accept)
+        execution = Execution(graph, flags, record, selection, Remedies.for_command(arguments))
         try:
-            execution.run()
+            execution.run(may_ask=not flags.json)
         finally:
             if flags.json:
                 report |= as_json(execution.plan) | ({"report": execution.report} if execution.report else {})

@@ -18,7 +18,6 @@ from executor.secrets import (
 from executor.step import ExecutorStep
 
 _LAST_NAME = re.compile(r"([\w-]+)\W*(?: \(.*\))?\Z")
-_SHORTEST_WITH_KEY = 12
 
 
 def named_variables(step: ExecutorStep) -> dict[str, str]:
@@ -75,7 +74,7 @@ class Mask:
 
     def _value(self, text: str) -> str:
         text = self._in_recorded(text)
-        if len(text) < _SHORTEST_WITH_KEY or (text.startswith('input("') and "://" not in text):
+        if len(text) < SHORTEST_SECRET or (text.startswith('input("') and "://" not in text):
             return text
         return without_secrets(text, is_compared=True) if has_secret_name(text[:200]) else without_keys(text)
 

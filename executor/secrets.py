@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 
 REMOVED = "[secret removed]"
 SHORTEST_SECRET = 6  # Masking "1" or "true" would garble everything and hide nothing.
+_SHORTEST_WITH_KEY = 12
 
 _SECRET_NAME = re.compile(
     r"(?:TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(?<![A-Z])(?:API)?KEY|(?<![A-Z])PASS)(?![A-Z])"
@@ -73,6 +74,8 @@ def without_keys(text: str) -> str:
         is_secret = is_credential(match[1], match[2]) or _SIGNATURE.search(match[1])
         return f"{match[1]}={REMOVED}" if is_secret else match[0]
 
+    if len(text) < _SHORTEST_WITH_KEY:
+        return text
     text = _KNOWN_FORMS.sub(REMOVED, text)
     return _URL_PARAMETER.sub(parameter, text) if "://" in text else text
 
@@ -118,6 +121,12 @@ def credentials_in_environment() -> dict[str, str]:
     }
 
 
+@functools.cache
+def credential_remover() -> Callable[[str], str]:
+    """Return a function that removes the credentials of the environment, as it was when the cache was last cleared."""
+    return replacer(dict.fromkeys(credentials_in_environment(), REMOVED))
+
+
 def scrubbed(text: str) -> str:
     """Remove the credentials of the environment, the keys of known forms, and the credentials in URLs."""
     return without_keys(replacer(credentials_in_environment())(text))
@@ -125,6 +134,10 @@ def scrubbed(text: str) -> str:
 
 def scrubbed_value(name: str, value: str) -> str:
     return REMOVED if may_be_secret(name, value) else scrubbed(value)
+
+
+def has_placeholder(text: str) -> bool:
+    return _PLACEHOLDER.search(text) is not None
 
 
 def same_but_for_secrets(one: str | None, other: str | None) -> bool:

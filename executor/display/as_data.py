@@ -3,7 +3,8 @@
 from typing import Any
 
 from executor.planning.costs import hours_spent, hours_to_pay
-from executor.planning.plan import Entry, Plan
+from executor.planning.entry import Entry
+from executor.planning.plan import Plan
 from executor.planning.searches import Placeholder, placeholders
 from executor.records.layout import stored_fields
 from infra.units import plural

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from executor.display.progress import Reporter
 from executor.display.table import printable
 from executor.graph import Node
-from executor.planning.plan import Entry
+from executor.planning.entry import Entry
 from executor.records.activity import Activity
 from executor.records.state import Checkpoint
 

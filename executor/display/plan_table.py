@@ -11,7 +11,8 @@ from executor.display.as_data import source_warnings
 from executor.display.summary import INDENT, describe_hours, relative_prefix, search_warnings, totals, warnings_of
 from executor.display.table import columns, printable
 from executor.planning.costs import hours_to_pay
-from executor.planning.plan import Entry, Plan
+from executor.planning.entry import Entry
+from executor.planning.plan import Plan
 from executor.planning.searches import Placeholder, placeholders
 from infra.units import format_count, format_flops, plural
 
@@ -37,7 +38,7 @@ def plan_table(plan: Plan, *, unfold: bool = False) -> str:
     names = {key: str(resources) for key, resources in shared.items()}
     for entry in shown:
         notes = [*work_lines(entry.work, is_brief=is_brief), *_notes(plan, entry)]
-        rows.append(_Row(entry.state, entry.node.key, names[id(entry.node.resources)], entry.reason, notes))
+        rows.append(_Row(entry.state, entry.node.key, names[id(entry.node.resources)], _reason(entry), notes))
     rows += [_Row(each.state, each.key, "", each.reason, search_warnings(each)) for each in others]
     ending = ["--unfold lists every step."] if folded else []
     ending += [f"warning: {text}" for text in source_warnings(plan)]
@@ -54,11 +55,15 @@ def _fold(plan: Plan, entries: list[Entry]) -> tuple[list[_Row], list[Entry]]:
     for entry in entries:
         is_minor = has_figures and not entry.work and not entry.node.resources.chips and entry.reason == "never run"
         if (is_minor or not entry.to_run) and not entry.work.get("warnings") and not _notes(plan, entry):
-            groups[entry.state, entry.reason].append(entry)
+            groups[entry.state, _reason(entry)].append(entry)
     groups = {key: group for key, group in groups.items() if len(group) > 1}
     folded = {entry for group in groups.values() for entry in group}
     rows = [_Row(state, _describe_group(group), "", reason) for (state, reason), group in groups.items()]
     return rows, [entry for entry in entries if entry not in folded]
+
+
+def _reason(entry: Entry) -> str:
+    return "an input is made again, and must come out the same" if entry.awaits_inputs else entry.reason
 
 
 def _describe_group(group: list[Entry]) -> str:

@@ -6,7 +6,7 @@ import time
 from executor.display.table import printable
 from executor.display.terminal import Printer
 from executor.graph import Node
-from executor.planning.plan import Entry
+from executor.planning.entry import Entry
 from executor.records.activity import Activity
 from executor.records.state import Checkpoint
 from infra.units import format_seconds

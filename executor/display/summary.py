@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from executor.display.table import printable
 from executor.planning.costs import Hours, hours_spent
-from executor.planning.plan import Entry, Plan
+from executor.planning.entry import Entry
+from executor.planning.plan import Plan
 from executor.planning.searches import Placeholder, placeholders
 from executor.records.layout import SUMMARY_FILE
 from executor.records.state import Ending
@@ -41,10 +42,15 @@ def run_summary(plan: Plan) -> str:
 def final_summaries(plan: Plan) -> Iterator[str]:
     """Yield what each search has decided, and the summary of each step that was asked for, under its name."""
     for each in placeholders(plan):
-        if each.decision and (lines := [*each.decision.summary.splitlines(), *search_warnings(each)]):
+        if (
+            each.decision
+            and each.state != "blocked"
+            and (lines := [*each.decision.summary.splitlines(), *search_warnings(each)])
+        ):
             yield "\n".join([f"{each.name}:", *lines])
     for entry in map(plan.entries.__getitem__, plan.targets):
-        if entry.outcome and entry.stored and entry.stored.result and SUMMARY_FILE in entry.stored.result.outputs:
+        result = entry.stored.result if entry.stored and entry.outcome and not entry.stale_source else None
+        if result and SUMMARY_FILE in result.outputs:
             data = store_for(entry.node.path).read(f"{entry.node.path}/{SUMMARY_FILE}") or b""
             text, name = data.decode(errors="replace"), entry.node.name
             yield text if text.startswith(f"{name}: ") else f"{name}:\n{text}"
@@ -81,15 +87,7 @@ def _describe_ending(ending: Ending) -> str:
 
 def totals(entries: list[Entry], others: list[Placeholder]) -> list[str]:
     counts = Counter(entry.state for entry in entries) + Counter(each.state for each in others)
-    lines = [f"{plural(counts.total(), 'step')}: " + ", ".join(f"{count:,} {state}" for state, count in counts.items())]
-    drifted = Counter(entry.state for entry in entries if entry.drift and not entry.accept)
-    kinds = {"cached step": drifted["cached"] + drifted["done"], "deleted input": drifted["unneeded"]}
-    if counted := [plural(count, kind) for kind, count in kinds.items() if count]:
-        lines.append(
-            f"Drift: {' and '.join(counted)} would now be made differently. "
-            "Keep with --accept REGEX, or redo with --force REGEX."
-        )
-    return lines
+    return [f"{plural(counts.total(), 'step')}: " + ", ".join(f"{count:,} {state}" for state, count in counts.items())]
 
 
 def relative_prefix(prefix: str) -> str:

@@ -17,11 +17,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from executor.identity import syntax
+from executor.identity.fingerprints import LOGGER_TEXT
+from executor.identity.functions import captured_by
 from executor.identity.literals import literal
 from executor.identity.modules import OWN_PACKAGES, ModuleSource, index_in, is_users, source_of
 from executor.identity.syntax import Name
 from executor.identity.texts import decode, digest_text
 from executor.identity.values import ROOT, Values, attributes_of, digest_of
+from executor.secrets import has_secret_name, is_credential, scrubbed
 from executor.step import ExecutorStep, InputName
 from infra import InputError
 from infra.fields import RECORDED
@@ -132,6 +135,8 @@ class CodeReader:
             flat.add(value, "", RECORDED)
         # Skip absolute paths, which mostly depend on where the checkout is.
         texts = {field: text for field, text in flat.by_kind[RECORDED].items() if not _is_absolute_path(text)}
+        if _has_logger_or_credential(path[-1], texts):
+            return flat.code  # Its fingerprint in `reach.py` leaves those parts out.
         short = texts[ROOT] if list(texts) == [ROOT] and len(texts[ROOT]) < 100 else None
         found[".".join(path) + LIVE].add(short or digest_text("content", digest_of("", None, texts)[:12]))
         return flat.code
@@ -198,14 +203,7 @@ def _has_default(statement: ast.stmt) -> bool:
 def _captured(function: Any) -> dict[str, Any]:
     """Return a nested function's closure variables and defaults, whose values its source does not show."""
     code = getattr(function, "__code__", None)
-    if code is None or "<" not in code.co_qualname:
-        return {}
-    captured = dict(function.__kwdefaults__ or {})
-    captured |= zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable is not yet assigned.
-            captured[name] = cell.cell_contents
-    return captured
+    return {} if code is None or "<" not in code.co_qualname else captured_by(function)
 
 
 def _record_values(values: dict[str, Any], owner: str, found: Found) -> list[Any]:
@@ -219,6 +217,14 @@ def _record_values(values: dict[str, Any], owner: str, found: Found) -> list[Any
         for field, text in entries.items():
             found[f"{field} (given to {owner})"].add(f"value = {literal(text)}")
     return flat.code
+
+
+def _has_logger_or_credential(name: str, texts: dict[str, str]) -> bool:
+    named = ((name if field == ROOT else field.rstrip('"]'), text) for field, text in texts.items())
+    if any(has_secret_name(field) and is_credential(field, text.strip('"')) for field, text in named):
+        return True
+    joined = "\n".join(texts.values())
+    return LOGGER_TEXT in texts.values() or scrubbed(joined) != joined
 
 
 def _is_absolute_path(text: str) -> bool:

@@ -12,15 +12,17 @@ import functools
 import hashlib
 import inspect
 import math
+import re
 import types
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, cast
 
 from executor.identity import bytecode
 from executor.identity.functions import body_digest, import_path, is_users_code, module_of, shared_method_path
 from executor.identity.literals import literal, tag_of
 from executor.identity.modules import is_own, is_users, relative_to_project
 from executor.identity.texts import digest_text, function_text
+from executor.secrets import REMOVED, credential_remover, is_credential, without_keys
 from executor.step import ExecutorStep, LocalInput, UnversionedValue, VersionedValue, field_names
 from infra import ResourceConfig
 from infra.fields import ADDED, KIND, RUNTIME
@@ -32,24 +34,58 @@ _LONGEST_TEXT = 80
 _BYTES_PER_OBJECT = 128  # Each visited object counts as this many bytes towards the size limit.
 _EXACT_LITERALS = {"date", "timedelta", "Decimal", "Fraction", "Pattern", "UUID"}
 _EXACT_LITERAL_MODULES = {"datetime", "decimal", "fractions", "re", "uuid"}
+_FILE_NAME = re.compile(r"[^\0\n:]*(?:\w\.\w{1,12}|/[\w.-]+)")
+_MOST_FILE_NAMES = 1000  # In one value. More than that are data, such as a list of domains.
+_LOGGERS = {("logging", "Logger"), ("logging", "LoggerAdapter"), ("logging", "Handler"), ("loguru", "Logger")}
+_LOGGERS |= {("structlog", "BoundLoggerLazyProxy"), ("structlog", "BoundLoggerBase")}
+_LOGGERS |= {("rich", "Console"), ("rich", "Progress"), ("tqdm", "tqdm")}
+LOGGER_TEXT = "<Logger>"
 
 
 class Fingerprint(NamedTuple):
     text: str
     code: list[Any]  # The functions, classes and modules in the value that are the user's or Stepstone's.
     unseen: list[str]  # Why the text is incomplete, such as "holds a lock".
+    steps: list[ExecutorStep]  # The steps in the value, of which the text has only the names.
+    file_names: set[str]  # The strings in it that may name a file.
+    omits: bool  # Whether it leaves out a logger or a credential, which a spec without `omitted` may hold.
 
 
-def fingerprint(value: Any, *, most_bytes: float = math.inf, exact: bool = False) -> Fingerprint:
-    """Fingerprint a value for a record. With `exact`, omit nothing, so that two processes of a run can be compared."""
+def fingerprint(value: Any, *, name: str = "", most_bytes: float = math.inf, exact: bool = False) -> Fingerprint:
+    """Fingerprint a value for a record. Its `name` may show that it is a credential.
+
+    With `exact`, omit nothing, so that two processes of a run can be compared.
+    """
     walk = _Walk(most_bytes, exact)
     try:
-        return Fingerprint(walk.text(value), walk.code, list(dict.fromkeys(walk.unseen)))
+        return Fingerprint(
+            walk.named_text(name, value),
+            walk.code,
+            list(dict.fromkeys(walk.unseen)),
+            walk.steps,
+            walk.file_names,
+            walk.omits,
+        )
     except RecursionError:
         reason = "is nested too deeply to record"
     except _TooLarge:
         reason = f"is larger than the {format_bytes(most_bytes)} that are recorded of a global"
-    return Fingerprint(f"<{type(value).__name__}>", walk.code, [reason])
+    return Fingerprint(f"<{type(value).__name__}>", walk.code, [reason], walk.steps, walk.file_names, walk.omits)
+
+
+def may_name_a_file(text: str) -> bool:
+    return ("." in text or "/" in text) and len(text) < 256 and _FILE_NAME.fullmatch(text) is not None
+
+
+def is_logger(value: Any) -> bool:
+    """Whether an object only shows messages or progress. Its state holds times and ids, and bears on no result."""
+    return _is_logger_class(cast(Hashable, type(value)))
+
+
+@functools.cache
+def _is_logger_class(cls: Any) -> bool:
+    names = {(module_of(base).partition(".")[0], base.__name__) for base in cls.__mro__}
+    return not names.isdisjoint(_LOGGERS)
 
 
 def extra_attributes(config: Any) -> dict[str, Any]:
@@ -71,6 +107,9 @@ class _Walk:
         self._exact = exact
         self.code: list[Any] = []
         self.unseen: list[str] = []
+        self.steps: list[ExecutorStep] = []
+        self.file_names: set[str] = set()
+        self.omits = False
         self._bytes_left = most_bytes
         # Keyed by id. Each object is kept alive here, so that its id is not reused.
         self._known: dict[int, tuple[Any, str]] = {}
@@ -84,6 +123,12 @@ class _Walk:
             self._known[id(value)] = value, _shortened(self._describe(value), type(value))
         return self._known[id(value)][1]
 
+    def named_text(self, name: str, value: Any) -> str:
+        if type(value) is str and not self._exact and is_credential(name.strip('"'), value):
+            self.omits = True
+            return f'"{REMOVED}"'
+        return self.text(value)
+
     def _spend(self, size: int) -> None:
         self._bytes_left -= size
         if self._bytes_left < 0:
@@ -92,6 +137,11 @@ class _Walk:
     def _scalar(self, value: Any) -> str:
         if isinstance(value, str | bytes):
             self._spend(len(value))
+        if isinstance(value, str) and not self._exact and not value.isalpha():
+            if len(self.file_names) < _MOST_FILE_NAMES and may_name_a_file(value):
+                self.file_names.add(value)
+            cleaned = without_keys(credential_remover()(value))
+            self.omits, value = self.omits or cleaned != value, cleaned
         if isinstance(value, bytes) and len(value) > _LONGEST_TEXT:
             return digest_text("bytes", _digest(value))
         if (
@@ -123,7 +173,7 @@ class _Walk:
 
     def _mapping(self, items: Iterable[tuple[Any, Any]]) -> str:
         keyed = sorted(((self.text(key), item) for key, item in items), key=lambda pair: pair[0])
-        return "{" + ", ".join(f"{key}: {self.text(item)}" for key, item in keyed) + "}"
+        return "{" + ", ".join(f"{key}: {self.named_text(key, item)}" for key, item in keyed) + "}"
 
     def _marker(self, value: Any) -> str | None:
         cls = type(value)
@@ -131,7 +181,10 @@ class _Walk:
             return self.text(value.value)
         if issubclass(cls, UnversionedValue | ResourceConfig | LocalInput) and not self._exact:
             return f"<{cls.__name__}>"
-        return f"step({literal(value.name)})" if issubclass(cls, ExecutorStep) else None
+        if issubclass(cls, ExecutorStep):
+            self.steps.append(value)
+            return f"step({literal(value.name)})"
+        return None
 
     def _simple(self, value: Any) -> str | None:
         cls = type(value)
@@ -140,8 +193,9 @@ class _Walk:
             return f"Path({self.text(value.as_posix())})"
         if package in _EXACT_LITERAL_MODULES and cls.__name__ in _EXACT_LITERALS:
             return literal(value)
-        if package == "logging" and cls.__name__ in ("Logger", "RootLogger"):
-            return "<Logger>"  # A logger's name only shows whether its module was run or imported.
+        if is_logger(value):
+            self.omits = True
+            return LOGGER_TEXT
         if (package, cls.__name__) in (("numpy", "ndarray"), ("numpy", "memmap")) and not value.dtype.hasobject:
             self._spend(value.nbytes)
             return f"array({value.dtype}, {value.shape}, {_digest(value.tobytes())})"

@@ -1,6 +1,7 @@
 """Where a function or class comes from, and a digest of a function's body."""
 
 import ast
+import contextlib
 import functools
 import linecache
 import os
@@ -53,6 +54,16 @@ def is_users_code(thing: Any) -> bool:
         return is_users(name)
     file = namespace.get("__file__") if is_module else thing.__code__.co_filename
     return bool(file) and os.path.isfile(file) and not is_installed(file)
+
+
+def captured_by(function: types.FunctionType) -> dict[str, Any]:
+    """Return a function's defaults and closure variables, by name."""
+    code, captured = function.__code__, dict(function.__kwdefaults__ or {})
+    captured |= zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable is not yet assigned.
+            captured[name] = cell.cell_contents
+    return captured
 
 
 def body_digest(function: types.FunctionType) -> str:

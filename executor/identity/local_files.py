@@ -20,9 +20,9 @@ def content_digest(marker: LocalInput) -> str:
     path, only = marker.path, marker.only
     try:
         if not os.path.isdir(path):
-            return _file_digest(path)
+            return file_digest(path)
         files = files_in(path) if only is None else filter(os.path.exists, (f"{path}/{name}" for name in only))
-        listing = sorted((os.path.relpath(file, path), _file_digest(file)) for file in files)
+        listing = sorted((os.path.relpath(file, path), file_digest(file)) for file in files)
         return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
     except OSError as error:
         raise InputError(f"cannot read the input {error.filename or path}: {error.strerror}; check the path") from None
@@ -57,7 +57,7 @@ def holds_folder(outer: str, inner: str) -> bool:
     return any(f"{path}/".startswith(f"{top}/") and "/." not in path[len(top) :] for top, path in spellings)
 
 
-def _file_digest(path: str) -> str:
+def file_digest(path: str) -> str:
     stat = os.stat(path)
     if not os.path.isfile(path):
         raise InputError(f"the input {path} is a pipe or a device; save its content to a file")

@@ -9,6 +9,7 @@ import sys
 from typing import NamedTuple
 
 from executor.identity import syntax
+from executor.secrets import credential_remover
 
 OWN_PACKAGES = ("executor", "infra", "steps")
 OWN_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -100,6 +101,14 @@ def relative_to_project(path: str) -> str | None:
     return os.path.relpath(path, home) if f"{path}/".startswith(roots) else None
 
 
+def project_folder() -> str:
+    return _project_folders()[0]
+
+
+def project_roots() -> tuple[str, ...]:
+    return _project_folders()[1]
+
+
 def forget_sources() -> None:
     """Clear the caches of source files. Between two calls each file is read once, so all steps see the same code."""
     global _drivers_packages
@@ -107,6 +116,7 @@ def forget_sources() -> None:
     _read.cache_clear()
     is_users.cache_clear()
     _project_folders.cache_clear()
+    credential_remover.cache_clear()
 
 
 @functools.cache

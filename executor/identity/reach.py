@@ -5,10 +5,12 @@ whatever a config's canonical text leaves out. A value that cannot be recorded i
 """
 
 import builtins
+import contextlib
 import dataclasses
 import enum
 import importlib.util
 import inspect
+import math
 import os
 import sys
 import types
@@ -18,18 +20,24 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from executor.identity import bytecode, syntax
-from executor.identity.fingerprints import Fingerprint, fingerprint
-from executor.identity.functions import import_path, is_users_code, look_up, module_of
+from executor.identity.comparison import identity_digest
+from executor.identity.fingerprints import Fingerprint, fingerprint, may_name_a_file
+from executor.identity.functions import captured_by, import_path, is_users_code, look_up, module_of
 from executor.identity.literals import tag_of
 from executor.identity.modules import index_of_users, is_own, is_users, source_of
+from executor.identity.orders import orders_in, orders_used_by
+from executor.identity.texts import digest_text
 from executor.identity.values import Values
 from executor.step import UnversionedValue
+from infra import InputError
 
 MOST_GLOBAL_BYTES = 2**28
 
 _ABSENT = object()
 _SET_BY_PYTHON = {"__builtins__", "__cached__", "__doc__", "__file__", "__loader__", "__name__", "__package__"}
 _SET_BY_PYTHON |= {"__annotations__", "__path__", "__spec__", "__warningregistry__"}
+# A worker sees what these functions do with a file, so a name that is given to one need not be guessed at.
+_SEEN_AS_THEY_RUN = ("open", "open_file", "exists", "isfile", "remove")
 _DYNAMIC_CODE_NOTE = "what it leads to is known only when the step runs; to track that, name it directly"
 _DYNAMIC_LOADERS = {
     "builtins": ("eval", "exec", "globals", "__import__"),
@@ -57,6 +65,10 @@ class Reach:
     places: dict[Place, str] = field(default_factory=dict)  # Values that a worker gets from the driver, with names.
     modules: set[str] = field(default_factory=set)  # The modules that a worker imports first, as the driver did.
     stepstone: set[syntax.Name] = field(default_factory=set)  # The parts of Stepstone that are used directly.
+    orders: dict[str, str] = field(default_factory=dict)  # The order of the dicts that the code may iterate over.
+    omitted: set[str] = field(default_factory=set)  # The values whose fingerprints leave out a logger or a credential.
+    strings: set[str] = field(default_factory=set)  # The texts in its code and values that may name a file.
+    files: set[str] = field(default_factory=set)  # The user's source files that it reaches.
 
 
 @dataclass
@@ -68,6 +80,12 @@ class _Findings(Reach):
 
     def take(self, name: str, found: Fingerprint) -> None:
         self.further += found.code
+        self.strings.update(found.file_names)
+        if found.omits:
+            self.omitted.add(name)
+        if found.steps:
+            with contextlib.suppress(InputError, RecursionError):
+                self.texts[f"{name} (its steps)", ""] = digest_text("steps", identity_digest(found.steps))
         if found.unseen:
             self.untracked[name] = f"it {found.unseen[0]}; to track it, make it inside the step from plain values"
 
@@ -77,7 +95,7 @@ class ReachReader:
 
     def __init__(self) -> None:
         self._findings: dict[int, tuple[Any, _Findings]] = {}
-        self._fingerprints: dict[tuple[int, bool], tuple[Any, Fingerprint]] = {}
+        self._fingerprints: dict[tuple[int, bool, str], tuple[Any, Fingerprint]] = {}
         self._reaches: dict[tuple[object, ...], Reach] = {}
 
     def read(self, fn: Any, values: Values) -> Reach:
@@ -90,6 +108,7 @@ class ReachReader:
             for name, found in fingerprints.items():
                 first.take(name, found)
             subjects = values.inexact | {"fn": fn}
+            first.orders = orders_in(fn, "fn")
             details = {
                 name: found.text for name, found in fingerprints.items() if not _is_own_definition(subjects[name])
             }
@@ -106,6 +125,10 @@ class ReachReader:
         by_name = defaultdict(list)
         for (name, _), text in sorted({each for part in parts for each in part.texts.items()}):
             by_name[name].append(text)
+        orders = defaultdict(list)
+        for name, text in sorted({each for part in parts for each in part.orders.items()}):
+            orders[name].append(text.split())
+        reach.orders = {name: " ".join(map("".join, zip(*texts, strict=True))) for name, texts in orders.items()}
         reach.reads = {name: " | ".join(dict.fromkeys(texts)) for name, texts in by_name.items()}
         for part in parts:
             reach.untracked |= part.untracked
@@ -114,13 +137,16 @@ class ReachReader:
             reach.places |= part.places
             reach.modules |= part.modules
             reach.stepstone |= part.stepstone
+            reach.omitted |= part.omitted
+            reach.strings |= part.strings
+            reach.files |= part.files
         # Another module has a tracked global of the same name.
         reach.unversioned -= {name.partition(".")[0] for name in reach.reads}
         return reach
 
-    def _fingerprint(self, value: Any, *, is_global: bool = True) -> Fingerprint:
-        if (key := (id(value), is_global)) not in self._fingerprints:
-            found = fingerprint(value, most_bytes=MOST_GLOBAL_BYTES) if is_global else fingerprint(value)
+    def _fingerprint(self, value: Any, *, name: str = "", is_global: bool = True) -> Fingerprint:
+        if (key := (id(value), is_global, name if type(value) is str else "")) not in self._fingerprints:
+            found = fingerprint(value, name=name, most_bytes=MOST_GLOBAL_BYTES if is_global else math.inf)
             self._fingerprints[key] = value, found
         return self._fingerprints[key][1]
 
@@ -140,11 +166,21 @@ class ReachReader:
 
     def _examine_function(self, function: Any, found: _Findings) -> None:
         package = function.__globals__.get("__package__") or ""
+        variables, opened = dict[str, Any](), set()
         for read in dict.fromkeys(bytecode.reads_of(function.__code__, package)):
             if read.module:
                 self._follow_import(read.module, read, found)
             else:
                 self._follow(module_of(function), function.__globals__, read, found)
+            if read.names and read.names[-1] in _SEEN_AS_THEY_RUN:
+                opened.add(read.key)
+            namespace = _users_namespace(read.module) if read.module else function.__globals__
+            variables |= {name: namespace[name] for name in read.names[:1] if name in namespace}
+        for name, value in (variables | captured_by(function)).items():
+            if name not in found.untracked:
+                found.orders |= orders_used_by(function, name, value, name)
+        found.strings.update(filter(may_name_a_file, set(bytecode.strings_in(function.__code__)) - opened))
+        found.files.add(function.__code__.co_filename)
         for module, is_for_effects in bytecode.imports_of(function.__code__, package):
             top = module.partition(".")[0]
             found.modules |= {name for name in (module, module.rpartition(".")[0]) if _is_imported_by_worker(name)}
@@ -163,14 +199,21 @@ class ReachReader:
         found.further += bases
         if members or others not in ([], ["builtins.object"]):
             found.texts[f"{tag}.__dict__", module] = fingerprint([others, sorted(members)]).text
+        members = {name: value for name, value in members.items() if not _is_generated(value)}
         for name, value in members.items():
             self._record(f"{tag}.{name}", module, value, found)
+            found.orders |= orders_in(value, f"{tag}.{name}")
+        if attributes := vars(cls).get("__attrs_attrs__"):
+            declared = [(each.name, each.default, each.converter) for each in attributes]
+            self._record(f"{tag}.__attrs_attrs__", module, declared, found)
+        found.files |= _file_of(module)
         if _is_imported_by_worker(module) and import_path(cls):
             path = tuple(cls.__qualname__.split("."))
             defaults = [name for name in getattr(cls, "__dataclass_fields__", ()) if _is_data(vars(cls).get(name))]
             found.places |= {Place(module, (*path, name)): f"{tag}.{name}" for name in (*members, *defaults)}
             for constructor in ("__init__", "__new__"):
-                found.places |= _places_in_function(module, (*path, constructor))
+                if not _is_generated(vars(cls).get(constructor)):
+                    found.places |= _places_in_function(module, (*path, constructor))
 
     def _follow_import(self, module: str, read: bytecode.Read, found: _Findings) -> None:
         """Follow a name inside a module that the driver may not have imported."""
@@ -243,6 +286,7 @@ class ReachReader:
                 if owner in sys.modules or is_own(owner):
                     self._follow_import(owner, bytecode.Read(owner, dotted), found)
             elif statements := index.statements.get(name := dotted[0]):
+                found.files |= _file_of(owner)
                 if (value := syntax.constant_value(statements, _ABSENT)) is not _ABSENT:
                     self._record(name, owner, value, found)
                     continue
@@ -253,7 +297,8 @@ class ReachReader:
                     )
 
     def _record(self, name: str, owner: str, value: Any, found: _Findings) -> None:
-        found.take(name, described := self._fingerprint(value))
+        found.take(name, described := self._fingerprint(value, name=name))
+        found.files |= _file_of(owner)
         found.texts[name, owner] = described.text
 
 
@@ -269,8 +314,8 @@ def _note_if_dynamic(value: Any, read: bytecode.Read, found: _Findings) -> bool:
             return True
         if read.key:
             found.variables.add(read.key)
-        else:
-            found.untracked["os.environ"] = "the step reads it as it runs; to track a value, pass it in the config"
+        elif read.names[-1] not in ("get", "getenv"):  # A worker notes each variable that is read by name.
+            found.untracked["os.environ"] = "the step may read all of it; only what it reads by name is tracked"
     elif value is sys.argv:
         found.untracked["sys.argv"] = "a step has no command line; to track a flag, pass it in the config"
     elif name := _dynamic_loader_name(value):
@@ -334,6 +379,19 @@ def _is_written_by_user(method: Any) -> bool:
     if not isinstance(function, types.FunctionType):
         return False
     return is_users(module_of(function)) and not function.__code__.co_qualname.startswith("__create_fn__")
+
+
+def _is_generated(method: Any) -> bool:
+    """Whether attrs wrote a method. Its hash differs in each process, and the class's fields say all that it does."""
+    return isinstance(method, types.FunctionType) and method.__code__.co_filename.startswith("<attrs generated")
+
+
+def _users_namespace(module: str) -> dict[str, Any]:
+    return vars(sys.modules[module]) if module in sys.modules and is_users(module) else {}
+
+
+def _file_of(module: str) -> set[str]:
+    return {source.file} if (source := source_of(module)) else set()
 
 
 def _is_data(default: Any) -> bool:

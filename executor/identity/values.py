@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Generator, Mapping, MappingView
 from typing import Any, NamedTuple
 
-from executor.identity.fingerprints import SCALARS, extra_attributes, fingerprint
+from executor.identity.fingerprints import LOGGER_TEXT, SCALARS, extra_attributes, fingerprint, is_logger
 from executor.identity.functions import import_path
 from executor.identity.literals import literal, tag_of
 from executor.identity.local_files import content_digest
@@ -46,16 +46,30 @@ class Reference(NamedTuple):
 class Values:
     """A config, flattened. References to steps are kept apart until those steps' paths are known."""
 
-    __slots__ = ("by_kind", "classes", "code", "files", "grown", "identities", "inexact", "references", "urls")
+    __slots__ = (
+        "by_kind",
+        "classes",
+        "code",
+        "files",
+        "grown",
+        "identities",
+        "inexact",
+        "may_hold_dicts",
+        "references",
+        "untracked_files",
+        "urls",
+    )
 
     def __init__(self) -> None:
         self.by_kind: dict[str, dict[str, str]] = {IDENTITY: {}, RECORDED: {}, RUNTIME: {}}
         self.references: list[Reference] = []
         self.code: list[Any] = []  # Functions and classes that the config holds, or is made of.
         self.files: dict[LocalInput, str] = {}  # The digest of each local input that bears on the result.
+        self.untracked_files: tuple[str, ...] = ()  # The paths of the other local inputs.
         self.grown: tuple[str, ...] = ()  # Fields declared with `added_field` that differ from their default.
         self.urls: tuple[str, ...] = ()  # The strings and hardcoded paths that are URLs.
         self.identities = 0
+        self.may_hold_dicts = False
         # Canonical text enters paths, so it can never be extended. These two record what it leaves out.
         self.inexact: dict[str, Any] = {}  # By field, each value that its text does not describe completely.
         self.classes: tuple[type, ...] = ()  # The classes of the named tuples in the config.
@@ -81,6 +95,7 @@ class Values:
         elif cls is not list and isinstance(value, Mapping):
             if cls is not dict or not SCALARS.issuperset(map(type, value)):
                 self._note_inexact(value, field, mode, objects)
+            self.may_hold_dicts = True
             keyed = [(f"{field}[{self._key(key, field, mode)}]", item) for key, item in value.items()]
             self._add_container("dict", keyed, field, mode, objects)
         elif isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -105,7 +120,7 @@ class Values:
 
     def _note_inexact(self, value: Any, field: str, mode: str, objects: int) -> None:
         if mode != RUNTIME and not objects:  # An enclosing object is noted as a whole.
-            self.inexact[field or ROOT] = value
+            self.inexact[field or ROOT], self.may_hold_dicts = value, True
 
     def _put(self, field: str, kind: FieldKind, text: str) -> None:
         self.identities += kind == IDENTITY
@@ -116,6 +131,7 @@ class Values:
         if isinstance(marker, OutputName):
             self._put(field, _KIND_UNDER[mode], f"output({literal(marker.name or '')})")
         elif isinstance(marker, LocalInput) and kind == RUNTIME:
+            self.untracked_files += (marker.path,)
             self._put(field, kind, "file")
         elif isinstance(marker, LocalInput):
             self.files[marker] = content_digest(marker)
@@ -171,6 +187,9 @@ class Values:
                 f"{field or ROOT} would enter the step's path, but {what} has no stable encoding; "
                 "use plain data, a dataclass or a top-level function, or wrap it in unversioned()"
             )
+        if text is None and is_logger(value):
+            self._put(field, kind, LOGGER_TEXT)
+            return
         if kind != RUNTIME and (callable(value) or text is None):
             self.code.append(value if callable(value) else type(value))
         if text is None and kind == RECORDED and not callable(value) and objects < _DEEPEST_OBJECT:

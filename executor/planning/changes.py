@@ -1,26 +1,30 @@
 """Find the differences between two `StepSpec`s, and describe them in words."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from executor.identity import observed
 from executor.identity.code import LIVE
 from executor.identity.equivalence import without_hash
+from executor.identity.fingerprints import LOGGER_TEXT
+from executor.identity.orders import is_reordered
 from executor.identity.syntax import same_code
 from executor.identity.texts import decode
 from executor.identity.values import ROOT
 from executor.records.state import StepSpec
+from executor.secrets import has_placeholder, same_but_for_secrets
 
-# Placeholders for the result id of an input that has no result yet.
-UNDER_WAY = "under way"
-PLANNED = "planned"
+UNDER_WAY = "under way"  # Stands for the content id of an input that is being redone.
 
 _LONGEST_VALUE = 60
+_TEXTS = ("identity", "recorded", "runtime", "code", "details", "reads")
+_KINDS_OF_USE: dict[str, Literal["variable", "package"]] = {observed.VARIABLE: "variable", observed.PACKAGE: "package"}
 
 
 @dataclass(frozen=True)
 class Change:
-    kind: Literal["value", "code", "input", "stepstone"]
+    kind: Literal["value", "code", "input", "stepstone", "order", "file", "variable", "package", "damage"]
     field: str
     old: str | None
     new: str | None
@@ -37,6 +41,14 @@ class Change:
             return f"it {edit} Stepstone's {self.field}" + (", which has changed since" if self.old else "")
         if self.kind == "input":
             return f"input {self.field} {self._describe_input_change()}"
+        if self.kind == "order":
+            return f"{self.field}: the order of its keys changed"
+        if self.kind == "damage":
+            return f"its file {self.field} {self.new}"
+        if self.kind == "package":
+            return f"it was begun with {self.field} {self.old}, and this is {self.new}"
+        if self.kind in ("file", "variable"):
+            return f"{self.field if self.kind == 'file' else f'the variable {self.field}'} {self._describe_use()}"
         old, new = decode(self.old), decode(self.new)
         if self.moves_input and without_hash(old.value) == without_hash(new.value):
             return f"{self.field}: input {without_hash(new.value)} moved"
@@ -46,12 +58,19 @@ class Change:
             return f"{self.field}: the content changed"
         return "{}: {} → {}".format(self.field, *_abridge(self.old or "(unset)", self.new or "(unset)"))
 
+    def _describe_use(self) -> str:
+        if self.old == observed.UNSTEADY:
+            return "changed while the step ran"
+        if self.old in (observed.ABSENT, observed.NOT_SET):
+            return "is new" if self.kind == "file" else "is now set"
+        if self.new in (observed.ABSENT, observed.NOT_SET):
+            return "is gone" if self.kind == "file" else "is no longer set"
+        return "has other files" if (self.new or "").startswith("<names") else "changed"
+
     def _describe_input_change(self) -> str:
         old, new = self.old or "", self.new or ""
         if new.startswith(UNDER_WAY):
             return "is being redone"
-        if new == PLANNED:
-            return "is to be made again by this run"
         if not old.startswith(("checkpoint", "nothing")):
             return "was redone"
         return f"has advanced: {old} → {new if new.startswith(('checkpoint', 'nothing')) else 'finished'}"
@@ -63,6 +82,7 @@ def changes(old: StepSpec, new: StepSpec, *, identity: bool, unversioned: Collec
     def tracked(found: list[Change]) -> list[Change]:
         return [each for each in found if not any(is_within(each.field, name) for name in unversioned)]
 
+    old = _comparable(old, new)
     found = identity_changes(old, new) if identity else []
     if old.recorded != new.recorded:
         fields = (old.recorded.keys() | new.recorded.keys()) - new.runtime.keys()
@@ -75,7 +95,16 @@ def changes(old: StepSpec, new: StepSpec, *, identity: bool, unversioned: Collec
     if old.reads != new.reads and old.reads is not None and new.reads is not None:
         # A name in only one spec was added or removed with the code that reads it, so skip it.
         differing = value_changes(old.reads, new.reads, old.reads.keys() & new.reads.keys())
-        found += [change for change in tracked(differing) if not _is_explained(change, found)]
+        found += [_as_variable(change) for change in tracked(differing) if not _is_explained(change, found)]
+    for name in sorted(old.orders.keys() & new.orders.keys()) if old.orders != new.orders else ():
+        change = Change("order", name, old.orders[name], new.orders[name])
+        if is_reordered(old.orders[name], new.orders[name]) and not _is_explained(change, found):
+            found += tracked([change])
+    for key in sorted(old.observed.keys() & new.observed.keys()) if old.observed != new.observed else ():
+        if not observed.is_same(old.observed[key], new.observed[key]) and not observed.is_marked(key, unversioned):
+            kind, name = key.partition(" ")[0], observed.shown_name(key)
+            change = Change(_KINDS_OF_USE.get(kind, "file"), name, old.observed[key], new.observed[key])
+            found += [] if any((each.kind, each.field) == (change.kind, name) for each in found) else [change]
     for key, now in new.inputs.items():
         if old.inputs.get(key, now) != now:
             found.append(Change("input", key, old.inputs[key], now))
@@ -83,7 +112,8 @@ def changes(old: StepSpec, new: StepSpec, *, identity: bool, unversioned: Collec
 
 
 def identity_changes(old: StepSpec, new: StepSpec) -> list[Change]:
-    found = value_changes(old.identity, new.identity, old.identity.keys() | new.identity.keys())
+    before = _aligned(old.identity, new.identity)
+    found = value_changes(before, new.identity, before.keys() | new.identity.keys())
     if old.version != new.version:
         found.insert(0, Change("value", "version", repr(old.version), repr(new.version)))
     return found
@@ -115,6 +145,38 @@ def summarise(found: list[Change], most: int = 3) -> str:
 def is_within(field: str, part: str) -> bool:
     """Whether a field or a dotted name is `part`, or lies inside it."""
     return field == part or field.startswith(tuple(part + mark for mark in ".[{ "))
+
+
+def _comparable(old: StepSpec, new: StepSpec) -> StepSpec:
+    """Return `old` without the differences that come only from how it was recorded."""
+    parts = {name: getattr(old, name) for name in _TEXTS if getattr(old, name) != getattr(new, name)}
+    parts = {name: _aligned(entries, getattr(new, name) or {}) for name, entries in parts.items() if entries}
+    if old.omitted is None and new.omitted:  # It has the state of each logger, and the digest of each credential.
+        for name, entries in parts.items():
+            now = getattr(new, name) or {}
+            loggers = [field.partition(" (")[0] for field, text in now.items() if LOGGER_TEXT in text[:20]]
+            kept = {
+                field: text for field, text in entries.items() if not any(is_within(field, each) for each in loggers)
+            }
+            omitted = {*(new.omitted if name in ("details", "reads") else ()), *(entries.keys() - kept.keys())}
+            parts[name] = kept | {field: now[field] for field in omitted & now.keys()}
+    return replace(old, **parts) if parts else old
+
+
+def _aligned(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
+    """Give `old` the names and texts of `new`, wherever the two differ only in which secrets were masked."""
+    if old == new:
+        return old
+    masked = [name for name in old.keys() ^ new.keys() if has_placeholder(name)]
+    pairs = ((one, other) for one in old.keys() - new.keys() for other in new.keys() - old.keys()) if masked else ()
+    renamed = {one: other for one, other in pairs if same_but_for_secrets(one, other)}
+    old = {renamed.get(name, name): text for name, text in old.items()}
+    return {name: new[name] if same_but_for_secrets(text, new.get(name)) else text for name, text in old.items()}
+
+
+def _as_variable(change: Change) -> Change:
+    is_variable = any(decode(text) == ("digest", "variable") for text in (change.old, change.new))
+    return replace(change, kind="variable") if is_variable else change
 
 
 def _code_changes(old: dict[str, str], new: dict[str, str]) -> list[Change]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from executor.planning.plan import Entry
+from executor.planning.entry import Entry
 from executor.records.state import Ending
 from executor.records.status import attempts_at, seconds_spent
 
@@ -23,7 +23,7 @@ def hours_left(entry: Entry, work: dict[str, Any]) -> float:
     """Return the estimate that a step gives through `describe_work`, less what its checkpoint has done."""
     estimate, steps = work.get("estimate", {}), work.get("training", {}).get("steps")
     whole = estimate.get("device_hours") or 0
-    checkpoint = entry.stored.checkpoint if entry.stored and not entry.redo else None
+    checkpoint = entry.stored.checkpoint if entry.stored and (entry.state == "resume" or not entry.redo) else None
     if checkpoint and steps and estimate.get("run_seconds"):
         seconds_left = max(steps - checkpoint.step, 0) * estimate.get("step_seconds", 0)
         return whole * min(seconds_left / estimate["run_seconds"], 1)

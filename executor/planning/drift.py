@@ -1,49 +1,47 @@
 """Compare how a step's output was made with how it would be made now, and say what cannot be compared."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from executor.graph import Node
+from executor.identity import observed
 from executor.identity.own_source import OwnSource
-from executor.identity.texts import digest_text
-from executor.masking import Mask, named_variables
-from executor.planning.changes import UNDER_WAY, Change, changes, is_within, without_detail
-from executor.records import layout
-from executor.records.state import State, StepSpec, consumed
-from executor.secrets import has_secret_name as is_secret
-from infra.fields import IDENTITY, RECORDED, RUNTIME
+from executor.identity.texts import decode
+from executor.masking import Mask
+from executor.planning.changes import Change, changes, is_within, without_detail
+from executor.planning.specs import inputs_now, spec_without_inputs, variables_of
+from executor.records.state import State, StepSpec
+from infra.fields import RECORDED
 
 
 @dataclass
 class DriftChecker:
+    prefix: str
     mask: Mask
     own_source: OwnSource
 
     def spec(self, node: Node, states: Mapping[str, State | None]) -> StepSpec:
         """Return the spec that the step would be made from now. Inputs with no recorded output are left out."""
-        spec = self.spec_without_inputs(node)
+        spec = spec_without_inputs(node, self.mask, self.own_source)
         spec.inputs = inputs_now(node, states)
         return spec
 
-    def spec_without_inputs(self, node: Node) -> StepSpec:
-        mask, reach = self.mask.values, node.reach
-        identity, recorded, runtime = (mask(node.values.by_kind[kind]) for kind in (IDENTITY, RECORDED, RUNTIME))
-        return StepSpec(
-            node.step.version,
-            identity,
-            recorded,
-            runtime,
-            code=mask(node.code),
-            inputs={},
-            details=mask(reach.details),
-            reads=mask(reach.reads) | _variables_read(node),
-            stepstone=self.own_source.digest,
-            edits=self.own_source.edits_reached_from(reach.stepstone),
-        )
+    def with_observed(self, node: Node, state: State, now: StepSpec) -> StepSpec:
+        """Add to `now` the present state of all that the step was seen to use. Packages count only until it ends."""
+        specs = vouched_for(state)
+        if not any(spec.observed for spec in specs):
+            return now
+        used = {key: text for spec in specs for key, text in spec.observed.items()}
+        is_finished = state.result or state.removed
+        compared = [key for key in used if not (is_finished and key.startswith(observed.PACKAGE))]
+        return replace(now, observed={key: self.present_text(node, key, used[key]) for key in compared})
+
+    def present_text(self, node: Node, key: str, recorded: str) -> str:
+        return observed.present_text(key, recorded, self.prefix, variables_of(node))
 
     def drift(self, node: Node, state: State, now: StepSpec) -> list[Change]:
         """List the step's drift. There is none if `now` matches the spec of its files or one that a user accepted."""
+        now = self.with_observed(node, state, now)
         found = [self.differences(node, spec, now) for spec in vouched_for(state)]
         if not found or not all(found):
             return []
@@ -61,13 +59,23 @@ class DriftChecker:
                     found.append(Change("stepstone", name, old.edits.get(name), present))
         return found
 
+    def can_carry_on(self, node: Node, state: State | None, drift: list[Change]) -> list[str]:
+        """Return the fields that have drifted, if a redo can carry on from the step's files in spite of them."""
+        if not (drift and state and (state.result or state.checkpoint)):
+            return []
+        if any(change.kind not in ("value", "input") for change in drift):
+            return []
+        fields = [field for change in drift for field in _fields_with(node, change)]
+        return fields if node.hooks.carries_on_despite(fields) else []
 
-def inputs_now(node: Node, states: Mapping[str, State | None]) -> dict[str, str]:
-    inputs = {
-        other.key: consumed(states[other.path]) if other in node.watches else _latest_output(states[other.path])
-        for other in node.inputs
-    }
-    return {key: output for key, output in inputs.items() if output}
+
+def _fields_with(node: Node, change: Change) -> list[str]:
+    if change.kind != "input" or any(other.key == change.field for other in node.keyed_on):
+        return [change.field]
+    decoded = {field: decode(text) for field, text in node.values.by_kind[RECORDED].items()}
+    return [
+        field for field, (kind, key) in decoded.items() if kind == "input" and f"{key}/".startswith(f"{change.field}/")
+    ]
 
 
 def vouched_for(state: State) -> list[StepSpec]:
@@ -81,14 +89,12 @@ def vouched_for(state: State) -> list[StepSpec]:
     return specs
 
 
-def untracked(node: Node) -> list[str]:
+def untracked(node: Node, state: State | None) -> list[str]:
     """Return a note for each thing that the step depends on but that cannot be recorded."""
-    if not node.reach.untracked and not node.reach.variables:
-        return []
     reasons = dict(node.reach.untracked)
-    for name in sorted(node.reach.variables):
-        if not is_secret(name) and name not in node.step.env_vars:
-            reasons[name] = f"the step reads this environment variable; to track it, pass env_vars=[{name!r}]"
+    for key, text in state.spec.observed.items() if state and state.spec else ():
+        if text.endswith(observed.ELSEWHERE) and not key.startswith(observed.PACKAGE):
+            reasons[observed.shown_name(key)] = "the step read it on a host whose disk the driver cannot see"
     return [
         f"{name}: {reason}. If it has no bearing on the result, {_how_to_mark(node, name)}."
         for name, reason in sorted(reasons.items())
@@ -102,24 +108,3 @@ def is_unversioned(node: Node, name: str) -> bool:
 
 def _how_to_mark(node: Node, name: str) -> str:
     return "wrap it in unversioned()" if name in node.values.inexact else f"give the step unversioned=[{name!r}]"
-
-
-def _variables_read(node: Node) -> dict[str, str]:
-    """Return a digest of each variable in `env_vars` that the code reads. The values themselves may be secret."""
-    names = [name for name in node.reach.variables if name in node.step.env_vars and not is_secret(name)]
-    values = named_variables(node.step) if names else {}
-    return {name: digest_text("variable", _digest(values[name])) if name in values else "(not set)" for name in names}
-
-
-def _latest_output(state: State | None) -> str | None:
-    if state is None:
-        return None
-    if state.result:
-        return state.result.id
-    if state.spec:
-        return f"{UNDER_WAY} {_digest(layout.encode(vars(replace(state.spec, runtime={}))).decode())}"
-    return state.removed_id
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:12]

@@ -1,79 +1,50 @@
 """Work out the state of each step in a graph: cached, to do, running and so on."""
 
 import traceback
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import replace
 
 from executor.graph import Graph, Node
 from executor.identity.equivalence import KEY_LENGTH
 from executor.masking import Mask, hidden_variables
-from executor.planning.changes import PLANNED, Change, summarise
-from executor.planning.drift import DriftChecker, untracked, vouched_for
+from executor.planning.changes import Change, summarise
+from executor.planning.drift import DriftChecker, untracked
+from executor.planning.entry import Entry
 from executor.planning.selection import Selection
+from executor.planning.staleness import drop_drift_from_coming_inputs, hold_back
 from executor.records import layout
 from executor.records.lease import known_dead
+from executor.records.outputs import lost_files
 from executor.records.results import recall
-from executor.records.state import Ending, State, StepSpec, read_outcome, read_state
+from executor.records.state import State, StepSpec, read_outcome, read_state
 from executor.records.status import is_running
 from executor.search import DeferredStep, Finished, Search, SearchStep
 from executor.step import ExecutorStep
 from infra import InputError
 from infra.storage import read_each, store_for
 
-StepState = Literal["unneeded", "todo", "resume", "running", "cached", "done", "failed", "blocked"]
-
 ASK = "pass --accept to carry on from it, or --force to start again"
-
-
-@dataclass(eq=False, slots=True)
-class Entry:
-    node: Node
-    stored: State | None
-    state: StepState = "unneeded"
-    reason: str = ""
-    drift: list[Change] = field(default_factory=list)
-    hints: list[str] = field(default_factory=list)
-    cause: str = ""  # Why there was no output to use, if that is worth knowing after the step has run.
-    redo: str = ""  # Why the output found at planning must be redone; empty if it need not be.
-    accept: bool = False
-    was_stopped: bool = False  # Whether an interrupt or `stepstone stop` has ended it during this run.
-    endings: list[Ending] = field(default_factory=list)  # How each of this run's attempts ended.
-    compiled: dict[str, Any] = field(default_factory=dict)  # The result of the `compile_work` hook.
-    _described: tuple[StepState, dict[str, Any]] | None = None
-
-    @property
-    def work(self) -> dict[str, Any]:
-        """The result of the `describe_work` hook. It may read the store, so it is cached until the state changes."""
-        if not self._described or self._described[0] != self.state:
-            self._described = self.state, self.node.hooks.describe_work()
-        return self._described[1] | self.compiled
-
-    @property
-    def to_run(self) -> bool:
-        return self.state in ("todo", "resume", "running")
-
-    @property
-    def outcome(self) -> str | None:
-        finished = self.stored and self.state in ("cached", "done")
-        return self.stored.result.outcome if finished and self.stored and self.stored.result else None
+_UNNEEDED = "nothing that has to run needs it"
+_KEPT_IN_BACKUP = ("removed", "removed_id", "accepted", "former", "checkpoints_id")
 
 
 class Plan:
     """The state of every step in a graph. With `as_stored`, searches use stored results even if those are forced."""
 
     def __init__(self, graph: Graph, selection: Selection, *, as_stored: bool = False) -> None:
-        self.graph, self._selection, self._as_stored = graph, selection, as_stored
+        self.graph, self.selection, self._as_stored = graph, selection, as_stored
         self.entries: dict[Node, Entry] = {}
         self.states: dict[str, State | None] = {}
         self.halted: str | None = None  # Why all searches were stopped, if they were.
         self.errors: list[str] = []  # Errors from searches that have not been shown yet.
         self._forced: dict[Node, str] = {}
+        self._in_doubt: set[Node] = set()  # Steps that have drifted or are to be redone, and those made from them.
         self._overridden: set[str] = set()
         self.orphaned: set[Entry] = set()  # Inputs of cached steps that were deleted and left no record.
         store_for(graph.prefix).children(layout.shared_folder(graph.prefix, "runs"))  # Fails for a missing bucket.
         self._add_entries()
         self._advance_searches()
-        self._selected = self._find_needed()
+        self._find_needed()
         # Forcing a trial hides the steps that follow it, but the flags may still name those steps.
         self.before_force = self
         if selection.force and graph.unplaced and not as_stored:
@@ -106,7 +77,7 @@ class Plan:
         return self.drift_checker.drift(entry.node, entry.stored, self.spec(entry.node)) if entry.stored else []
 
     def untracked(self, entry: Entry) -> list[str]:
-        notes = [] if entry.state == "unneeded" else untracked(entry.node)
+        notes = [] if entry.state == "unneeded" else untracked(entry.node, entry.stored)
         if entry in self.orphaned and not entry.accept:
             notes.append(
                 "its folder was deleted with the only record of how it was made, so the steps that were made from it "
@@ -124,16 +95,29 @@ class Plan:
             if all(spec.stepstone != digest for spec in (entry.stored.spec, *entry.stored.accepted))
         ]
 
+    def damage(self, entry: Entry, *, reads_changed: bool = False) -> list[Change]:
+        """List the files of a finished step that are gone or have changed."""
+        result = entry.stored and entry.stored.result
+        lost = lost_files(entry.node.path, result, reads_changed=reads_changed) if result else ()
+        return [Change("damage", name, None, problem) for name, problem in lost]
+
+    def judge(self, entry: Entry, states: Mapping[str, State | None]) -> list[Change]:
+        """Return a step's drift during a run, given the `states` of its inputs as they have just been read."""
+        known = {path: state if _has_record(state) else self.states[path] for path, state in states.items()}
+        self.states |= known
+        drift = self.drift(entry)
+        # A step that just ran used its non-blocking inputs as they were then, so later changes are not reported.
+        watched = [other.key for other in entry.node.watches if entry.state == "done"]
+        damage = [change for change in entry.drift if change.kind == "damage"]
+        return damage + [change for change in drift if change.field not in watched]
+
     def judge_again(self) -> list[Entry]:
-        """Check for drift again after a run, which may have remade inputs. Return the entries with new drift."""
-        inputs = {other.path for node in self.entries for other in node.inputs}
-        self.states |= {path: state for path, state in read_each(self.read, inputs).items() if _has_record(state)}
+        """Check for drift after a run, during which others may have redone inputs. Return the newly drifted."""
+        states = read_each(self.read, {other.path for node in self.entries for other in node.inputs})
+        self.states |= {path: state for path, state in states.items() if _has_record(state)}
         changed = []
         for entry in [*(each for each in self.entries.values() if each.outcome), *self._missing_inputs()]:
-            # A step that just ran used its non-blocking inputs as they were then, so later changes are not reported.
-            watched = [other.key for other in entry.node.watches if entry.state == "done"]
-            entry.drift = [change for change in entry.drift if change.new != PLANNED]
-            if new := [each for each in self.drift(entry) if each.field not in watched and each not in entry.drift]:
+            if new := [change for change in self.judge(entry, {}) if change not in entry.drift]:
                 entry.drift = [each for each in entry.drift if each.field not in {c.field for c in new}] + new
                 changed.append(entry)
         return changed
@@ -147,14 +131,14 @@ class Plan:
     def _check_force_and_accept(self) -> None:
         plans = dict.fromkeys([self, self.before_force])
         later = [step.name for step in self.graph.unplaced if type(step) is not SearchStep]
-        self._selection.force.check(
-            [node.name for plan in plans for node in plan.entries if node in plan._selected] + later
+        self.selection.force.check(
+            [node.name for plan in plans for node in plan.entries if plan.entries[node].is_selected] + later
         )
-        self._selection.accept.check([node.name for plan in plans for node in plan.entries] + later)
+        self.selection.accept.check([node.name for plan in plans for node in plan.entries] + later)
 
     def _add_entries(self) -> None:
         """Read the stored state of each node that has no entry yet, and create its entry."""
-        nodes, selection = self.graph.nodes[len(self.entries) :], self._selection
+        nodes, selection = self.graph.nodes[len(self.entries) :], self.selection
         self.mask = Mask(
             {
                 name: text
@@ -169,22 +153,38 @@ class Plan:
         emptied = read_each(self._files_were_deleted, [path for path, state in found.items() if state and state.result])
         forced, accepted = ({*map(self.graph.by_step.get, each.steps)} for each in (selection.force, selection.accept))
         for node in nodes:
-            self.entries[node] = entry = Entry(
-                node, found[node.path], accept=node in accepted or selection.accept(node.name)
-            )
-            refuse_clash(node, entry.stored)
-            if emptied.get(node.path):
+            self.entries[node] = Entry(node, found[node.path], accept=node in accepted or selection.accept(node.name))
+            refuse_clash(node, found[node.path])
+        self._load_deleted_inputs(nodes)
+        for entry in map(self.entries.__getitem__, nodes):
+            entry.drift = self.drift(entry) if _has_record(entry.stored) else []
+            if emptied.get(entry.node.path):
                 entry.redo = "its files were deleted"
             elif entry.stored and entry.stored.forced and not entry.accept:
-                entry.redo = "an earlier --force did not get to it"
-            if node in forced or selection.force(node.name):
-                self._forced[node] = "forced"
-            elif self._forced and (cause := next((other for other in node.keyed_on if other in self._forced), None)):
-                self._forced[node] = f"input {cause.name} is forced"
-        self._load_deleted_inputs(nodes)
+                entry.redo, entry.only_if_changed = "an earlier --force did not get to it", entry.stored.only_if_changed
+            self._apply_decisions(entry, is_named=entry.node in forced or selection.force(entry.node.name))
+            is_doubtful = entry.has_drifted or entry.redo or entry.node in self._forced
+            if is_doubtful or (self._in_doubt and not self._in_doubt.isdisjoint(entry.node.inputs)):
+                self._in_doubt.add(entry.node)
+
+    def _apply_decisions(self, entry: Entry, *, is_named: bool) -> None:
+        """Work out whether the flags force a step, or accept its drift."""
+        node, selection, stored = entry.node, self.selection, entry.stored
+        followed = node.inputs if selection.force_drifted and not entry.accept else node.keyed_on
+        if is_named:
+            self._forced[node], entry.only_if_changed = "forced", False
+        elif entry.redo and not entry.only_if_changed:
+            self._forced |= {node: entry.redo} if not self._forced.keys().isdisjoint(followed) else {}
+        elif selection.force_drifted and entry.drift and not entry.accept:
+            self._forced[node], entry.only_if_changed = summarise(entry.drift), True
+        elif self._forced and (cause := next((other for other in followed if other in self._forced), None)):
+            self._forced[node] = f"input {cause.name} is redone; if its files come out the same, this stays cached"
+            entry.only_if_changed = True
+        elif selection.accept_drifted and entry.drift and stored and not entry.redo:
+            entry.accept |= bool(stored.result or stored.removed or stored.checkpoint or stored.found_files)
 
     def _new_drift_checker(self) -> DriftChecker:
-        return DriftChecker(self.mask, self.graph.own_source)
+        return DriftChecker(self.graph.prefix, self.mask, self.graph.own_source)
 
     def _load_deleted_inputs(self, nodes: list[Node]) -> None:
         """Load the backup record of each deleted input that a step with a record was made from."""
@@ -201,8 +201,8 @@ class Plan:
             for node in nodes:
                 copy, entry = copies[node.path], self.entries[node]
                 assert copy is not None
-                known = {"removed": copy.removed, "removed_id": copy.removed_id, "accepted": copy.accepted}
-                entry.stored = self.states[node.path] = replace(entry.stored or copy, **known)  # type: ignore[arg-type]
+                known = {name: getattr(copy, name) for name in _KEPT_IN_BACKUP}
+                entry.stored = self.states[node.path] = replace(entry.stored or copy, **known)
 
     def _advance_searches(self) -> None:
         while ready := self._ready_searches():
@@ -228,10 +228,8 @@ class Plan:
             return False
         entry = self.entries[node]
         if entry.state != "unneeded":  # Its state has been decided.
-            return entry.outcome is not None
-        return bool(entry.stored and entry.stored.result) and (
-            self._as_stored or not (entry.redo or node in self._forced)
-        )
+            return entry.outcome is not None and (self._as_stored or not (entry.stale_source or entry.awaits_inputs))
+        return bool(entry.stored and entry.stored.result) and (self._as_stored or node not in self._in_doubt)
 
     def _chosen(self, step: ExecutorStep) -> ExecutorStep:
         return self.graph.by_step[step].step
@@ -241,38 +239,33 @@ class Plan:
         assert entry.stored and entry.stored.result
         return Finished(entry.node.step, entry.node.path, entry.stored.result.outcome)
 
-    def _find_needed(self) -> set[Node]:
-        """Decide the state of each entry that is not yet known to be needed. Return the nodes within the selection."""
+    def _find_needed(self) -> None:
+        """Decide the state of each entry that is not yet known to be needed."""
         self.wanted = self._find_targets()
         needed = set(self.wanted)
-        selected = set(self.entries if self._as_stored and not self._selection.run_only else needed)
+        selected = set(self.entries if self._as_stored and not self.selection.run_only else needed)
+        undecided = [entry for entry in self.entries.values() if entry.state == "unneeded"]
         for node, entry in reversed(self.entries.items()):
             if node in selected:
+                entry.is_selected = True
                 selected.update(node.needs)
             if entry.state == "unneeded":
                 if node in self._forced and node in selected:
-                    entry.redo = self._forced[node]
-                    needed.add(node)
+                    is_finished = entry.stored and entry.stored.result
+                    needed.update([node] if is_finished or not entry.only_if_changed else [])
+                    entry.redo = self._forced[node] if node in needed else entry.redo
                 self._decide_state(entry, node in needed)
                 if entry.to_run:
                     needed.update(node.needs)
-        self._add_input_drift(selected)
-        return selected
-
-    def _add_input_drift(self, selected: set[Node]) -> None:
-        """Add the drift that comes from inputs: a deleted input has drifted, or this run will remake an input."""
-        missing = self._missing_inputs()
-        for entry in missing:
-            entry.drift = self.drift(entry)
+        missing = set(self._missing_inputs())
         self.orphaned = {entry for entry in missing if not _has_record(entry.stored)}
-        for entry in (*missing, *(entry for entry in self.entries.values() if entry.state == "cached")):
-            if entry.node in selected and entry.stored and (specs := vouched_for(entry.stored)):
-                used, listed = specs[-1].inputs, {change.field for change in entry.drift}
-                entry.drift += [
-                    Change("input", other.key, used[other.key], PLANNED)
-                    for other in entry.node.needs
-                    if self.entries[other].to_run and other.key in used and other.key not in listed
-                ]
+        for entry in undecided:
+            if entry.state == "unneeded":
+                entry.drift = self.drift(entry) if entry in missing else []
+        for entry in undecided:
+            drop_drift_from_coming_inputs(self.entries, entry)
+            self._explain_unfinished(entry)
+            hold_back(self.entries, entry)
 
     def _missing_inputs(self) -> list[Entry]:
         """List the steps that are neither cached nor to be run, but that a cached step was made from."""
@@ -280,7 +273,7 @@ class Plan:
         for node, entry in reversed(self.entries.items()):
             if entry.state == "unneeded" and node in used:
                 found.append(entry)
-            elif not entry.outcome:
+            elif not entry.outcome and not (entry.state == "blocked" and entry.stored and entry.stored.result):
                 continue
             if entry.stored and (spec := entry.stored.spec or entry.stored.removed):
                 used.update(other for other in node.needs if other.key in spec.inputs)
@@ -288,7 +281,7 @@ class Plan:
 
     def _find_targets(self) -> set[Node]:
         """Set `targets`, and `awaited` for the steps with no path yet. Return the targets and the nodes awaited."""
-        graph, run_only = self.graph, self._selection.run_only
+        graph, run_only = self.graph, self.selection.run_only
         steps = [step for step in (*graph.by_step, *graph.unplaced) if run_only(step.name)] if run_only else graph.roots
         self.targets = list(dict.fromkeys(graph.by_step[step] for step in steps if step in graph.by_step))
         self.awaited, needed = set(steps) & graph.unplaced.keys(), set(self.targets)
@@ -309,18 +302,26 @@ class Plan:
 
     def _decide_state(self, entry: Entry, needed: bool) -> None:
         node, stored = entry.node, entry.stored
+        if needed and stored and stored.result and not entry.redo and (damage := self.damage(entry)):
+            entry.drift = damage + entry.drift
+            entry.accept |= self.selection.accept_drifted
+            entry.redo = summarise(damage) if self.selection.force_drifted and not entry.accept else ""
         if stored and stored.result and not entry.redo:
-            entry.state, entry.drift = "cached", self.drift(entry)
-            entry.reason = _why_cached(node, stored)
+            entry.state, entry.reason = "cached", _why_cached(node, stored)
         elif not needed:
-            entry.reason = "nothing that has to run needs it"
+            entry.reason = _UNNEEDED
         elif stored and stored.holder and is_running(stored):
             entry.state, entry.reason = "running", f"held by {stored.holder.who}, pid {stored.holder.pid}"
-            entry.drift = self.drift(entry) if stored.spec else []
-        elif entry.redo:
+        elif entry.redo and self.drift_checker.can_carry_on(node, stored, entry.drift):
+            entry.state, entry.cause = "resume", summarise(entry.drift)
+            entry.reason, entry.drift = f"it keeps its checkpoint, and is only brought up to date: {entry.cause}", []
+        elif entry.redo and (
+            not entry.only_if_changed or (stored and (stored.result or (stored.spec and entry.drift)))
+        ):
             entry.state, entry.reason, entry.cause, entry.drift = "todo", entry.redo, entry.redo, []
         elif stored and stored.spec:
-            self._decide_unfinished_state(entry, stored)
+            entry.state = "resume"
+            entry.drift = self.drift(entry)
         elif node.path in self._overridden and _has_output(node.path):
             entry.state = "cached" if entry.accept else "todo"
             entry.reason = "adopted" if entry.accept else "its folder has files but no record of success"
@@ -328,24 +329,30 @@ class Plan:
         else:
             entry.state, entry.reason, entry.drift = "todo", "", []
 
-    def _decide_unfinished_state(self, entry: Entry, stored: State) -> None:
-        drift = self.drift(entry)
+    def _explain_unfinished(self, entry: Entry) -> None:
+        """Say what becomes of an earlier attempt's partial output, now that its drift is known."""
+        stored, is_unexplained = entry.stored, entry.state == "resume" and entry.reason in ("", _UNNEEDED)
+        if not (is_unexplained and stored):
+            return
         before = f"failed before: {stored.failure}" if stored.failure else "stopped before it finished"
         if stored.holder and not known_dead(stored.holder):
             entry.hints.append(f"its holder, {stored.holder.who}, has sent no heartbeat for too long")
         if stored.checkpoint:
-            entry.state, entry.reason = "resume", f"from its checkpoint at step {stored.checkpoint.step:,}"
-            entry.drift = drift
+            entry.reason = f"from its checkpoint at step {stored.checkpoint.step:,}"
             entry.reason += f"; {before}" if stored.failure else ""
-            if drift and not entry.accept:
+            if entry.has_drifted:
                 entry.hints.append(f"it will stop, since that checkpoint was made differently: {ASK}")
-        elif drift and not entry.accept and stored.found_files:
-            entry.state, entry.reason, entry.drift = "todo", before, drift
+        elif entry.has_drifted and stored.found_files:
+            entry.state, entry.reason = "todo", before
             entry.hints.append(f"it will stop, since its folder also holds files that it did not make: {ASK}")
-        elif drift and not entry.accept:
-            entry.state, entry.reason = "todo", f"{before}; starts clean, since {summarise(drift)}"
+        elif entry.drift and not entry.accept:
+            entry.state, entry.reason, entry.drift = (
+                "todo",
+                f"{before}; starts clean, since {summarise(entry.drift)}",
+                [],
+            )
         else:
-            entry.state, entry.reason = "todo" if stored.failure else "resume", before
+            entry.state, entry.reason, entry.drift = "todo" if stored.failure else "resume", before, []
 
 
 def refuse_clash(node: Node, stored: State | None) -> None:

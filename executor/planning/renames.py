@@ -5,7 +5,8 @@ import itertools
 from executor.identity.equivalence import KEY_LENGTH
 from executor.identity.texts import decode, input_text
 from executor.identity.values import digest_of
-from executor.planning.plan import Entry, Plan
+from executor.planning.entry import Entry
+from executor.planning.plan import Plan
 from executor.records.layout import path_of
 from executor.records.runs import read_runs
 from executor.records.state import read_state

@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from executor.graph import Graph, Node
+from executor.hooks import Hooks
 from executor.identity.reach import Reach
 from executor.identity.values import Values
-from executor.planning.drift import DriftChecker, inputs_now, vouched_for
+from executor.planning.drift import DriftChecker, vouched_for
 from executor.planning.plan import Plan
 from executor.planning.selection import Selection
+from executor.planning.specs import inputs_now, spec_without_inputs
 from executor.records.layout import path_of
 from executor.records.runs import snapshot_in
 from executor.records.state import State, StepSpec, build_part, read_state
@@ -21,6 +23,7 @@ from executor.step import ExecutorStep
 from infra import InputError, ResourceConfig
 
 _LINKS = ("needs", "watches", "inputs", "keyed_on")
+_HOOKS = Hooks[list[str]](reads_checkpoints_of=list)  # All that is kept of a config is the result of that hook.
 
 
 def snapshot_of(plan: Plan) -> dict[str, Any]:
@@ -30,7 +33,8 @@ def snapshot_of(plan: Plan) -> dict[str, Any]:
             "digest": node.digest,
             "is_overridden": node.step.override_output_path is not None,
             "unversioned": [*node.step.unversioned, *sorted(node.reach.unversioned)],
-            "spec": plan.drift_checker.spec_without_inputs(node),
+            "spec": _present_spec(plan, node),
+            **({"checkpoints_of": paths} if (paths := _checkpoint_inputs(node, numbers)) else {}),
             **{name: [numbers[other] for other in getattr(node, name)] for name in _LINKS},
         }
         for node in plan.entries
@@ -42,6 +46,16 @@ def snapshot_of(plan: Plan) -> dict[str, Any]:
         "wanted": sorted(numbers[node] for node in _wanted_by_whole_experiment(plan)),
         "stepstone": {"digest": own.digest, "definitions": {name: own.digest_of(name) for name in edited}},
     }
+
+
+def _present_spec(plan: Plan, node: Node) -> StepSpec:
+    spec, stored = spec_without_inputs(node, plan.mask, plan.graph.own_source), plan.entries[node].stored
+    return plan.drift_checker.with_observed(node, stored, spec) if stored else spec
+
+
+def _checkpoint_inputs(node: Node, numbers: dict[Node, int]) -> list[int]:
+    paths = node.hooks.reads_checkpoints_of() if node.inputs else ()
+    return [numbers[other] for other in node.inputs if other.path in paths] if paths else []
 
 
 def _wanted_by_whole_experiment(plan: Plan) -> set[Node]:
@@ -75,7 +89,7 @@ class StoredPlan(Plan):
             return None
 
     def _new_drift_checker(self) -> DriftChecker:
-        return _StoredDriftChecker(self.mask, self.graph.own_source, self._stored.specs)
+        return _StoredDriftChecker(self.graph.prefix, self.mask, self.graph.own_source, self._stored.specs)
 
 
 class _StoredGraph:
@@ -88,8 +102,16 @@ class _StoredGraph:
         for step, stored in zip(steps, snapshot["nodes"], strict=True):
             key, links = step["key"], [[self.nodes[number] for number in stored[name]] for name in _LINKS]
             override = key if stored["is_overridden"] else None
-            declared = ExecutorStep(step["name"], print, None, None, override, unversioned=stored["unversioned"])
-            blank: Any = None, Values(), {}, Reach(), ResourceConfig()
+            declared = ExecutorStep(
+                step["name"], print, None, None, override, unversioned=stored["unversioned"], hooks=_HOOKS
+            )
+            blank: Any = (
+                [self.nodes[number].path for number in stored.get("checkpoints_of", ())],
+                Values(),
+                {},
+                Reach(),
+                ResourceConfig(),
+            )
             self.nodes.append(Node(declared, stored["digest"], key, path_of(prefix, key), *blank, *links))
             self.specs[self.nodes[-1]] = build_part(StepSpec, stored["spec"])
         self.by_step = {node.step: node for node in self.nodes}
@@ -112,7 +134,10 @@ class _StoredDriftChecker(DriftChecker):
     specs: dict[Node, StepSpec]
 
     def spec(self, node: Node, states: Mapping[str, State | None]) -> StepSpec:
-        return replace(self.specs[node], inputs=inputs_now(node, states))
+        return replace(self.specs[node], inputs=inputs_now(node, states), observed={})
+
+    def present_text(self, node: Node, key: str, recorded: str) -> str:
+        return self.specs[node].observed.get(key, recorded)
 
 
 def _snapshot_from_store(prefix: str, steps: list[dict[str, Any]]) -> dict[str, Any]:

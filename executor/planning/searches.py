@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from executor.graph import Node
-from executor.planning.plan import Plan, StepState
+from executor.planning.entry import Entry, StepState
+from executor.planning.plan import Plan
 from executor.search import Decision, DeferredStep, Search
 from executor.step import ExecutorStep
 from infra.units import plural
@@ -50,6 +51,9 @@ def _key(plan: Plan, step: ExecutorStep) -> str:
 
 def _decided(plan: Plan, search: Search, winner: Node) -> tuple[StepState, str]:
     state = plan.entries[winner].state
+    trials = (plan.entries.get(plan.graph.by_step[trial]) for trial in search.trials)
+    if source := next(filter(None, (each and each.stale_source for each in trials)), None):
+        return "blocked", f"it depends on {source.node.name}, which has drifted"
     if state == "cached" and any(plan.entries[plan.graph.by_step[trial]].state == "done" for trial in search.trials):
         state = "done"
     return state, f"chose {winner.name}"
@@ -67,7 +71,9 @@ def _undecided(plan: Plan, step: ExecutorStep, others: dict[ExecutorStep, Placeh
         each = others.get(other) or plan.entries[plan.graph.by_step[other]]
         if each.state in ("failed", "blocked"):
             return "blocked", each.reason if each.state == "blocked" else f"{other.name} failed"
-        if each.state not in ("cached", "done"):
+        if isinstance(each, Entry) and (source := each.stale_source):
+            return "blocked", f"it depends on {source.node.name}, which has drifted"
+        if each.state not in ("cached", "done") or (isinstance(each, Entry) and each.awaits_inputs):
             unfinished.append(other)
     if search and not isinstance(step, DeferredStep):
         return (

@@ -40,6 +40,8 @@ class Selection(NamedTuple):
     run_only: Patterns
     force: Patterns
     accept: Patterns
+    force_drifted: bool = False
+    accept_drifted: bool = False
 
     @classmethod
     def of(cls, run_only: Sequence[str], force: Sequence[str], accept: Sequence[str]) -> "Selection":

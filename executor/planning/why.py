@@ -9,7 +9,8 @@ from executor.identity.equivalence import KEY_LENGTH
 from executor.identity.texts import decode
 from executor.identity.values import ROOT
 from executor.planning.changes import Change, identity_changes, summarise, without_detail
-from executor.planning.plan import Entry, Plan
+from executor.planning.entry import Entry
+from executor.planning.plan import Plan
 from executor.planning.renames import explain_renames
 from executor.records.state import State, read_state
 from infra import InputError

@@ -37,6 +37,8 @@ class Attempt:
         epoch: The number of this attempt, which grows with each attempt. Put it in the names of the files that you
             commit, so that two attempts never write the same file.
         checkpoint: The last commit of an earlier attempt, with its `step` and `data`, or None.
+        carried_over: The fields that have changed since an earlier commit, and that `Hooks.carries_on_despite` allowed.
+            Each has the step of the last commit before its change.
         rank, hosts: This process's place in its gang, and the gang's size.
         coordinator: A free `host:port` on rank 0, in a gang of more than one.
         outcome: Recorded with the result. Anything but "success" is reported loudly, and still cached.
@@ -45,10 +47,10 @@ class Attempt:
     def __init__(self, job: WorkerJob, channel: "Connection") -> None:
         self.epoch, self.checkpoint = job.attempt_number, job.checkpoint
         self.rank, self.hosts, self.coordinator = job.rank, job.hosts, job.coordinator
-        self.outcome = "success"
+        self.carried_over, self.outcome = job.carried_over, "success"
         self._job, self._channel = job, channel
         self._sending, self._spreading = threading.Lock(), threading.Lock()
-        self._stop_requested = False
+        self._stop_requested = self._checks_itself = False
         self._last_progress = 0.0
         self._task_error: Exception | None = None
 
@@ -127,6 +129,11 @@ def current_attempt() -> Attempt:
     if _current is None:
         raise InputError("this works only inside a running step; make the function the fn of an ExecutorStep")
     return _current
+
+
+def vouch_for_checksums() -> None:
+    """Say that the step's small files hold the checksums of its large ones, so that a redo need not read those back."""
+    current_attempt()._checks_itself = True
 
 
 def running_job() -> WorkerJob | None:

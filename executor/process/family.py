@@ -47,6 +47,15 @@ def is_suspended(pid: int) -> bool:
     return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
+def signal_all(pid: int, number: int) -> None:
+    """Signal a worker's process group, and its descendants outside that group."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, number)
+    for each in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            each.send_signal(number)
+
+
 def end(pid: int) -> int:
     """Kill and reap a child and all that it started. Returns the child's exit status, negative for a signal."""
     with contextlib.suppress(ProcessLookupError, PermissionError):

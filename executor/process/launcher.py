@@ -10,7 +10,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from executor.identity.modules import OWN_ROOT
-from executor.process.messages import Command, Ended, Event, WorkerJob
+from executor.identity.observed import PACKAGE, package_version
+from executor.process.messages import Command, Ended, Event, Used, WorkerJob
 from executor.threads import in_background
 
 _SERVE = "import sys; sys.path[:] = sys.argv[2:]; from executor.process.spawner import serve; serve(int(sys.argv[1]))"
@@ -39,7 +40,8 @@ class Launcher:
         def relay() -> None:
             try:
                 while not isinstance(event := connection.recv(), Ended):
-                    emit(event)
+                    if not isinstance(event, Used) or (event := self._with_version(event)):
+                        emit(event)
             except (EOFError, OSError):
                 event = Ended("killed", "the process that watched over it was killed")
             with sending:
@@ -59,6 +61,13 @@ class Launcher:
             self._idle.pop().close()
         self._control.close()
         self._spawner.wait()
+
+    def _with_version(self, used: Used) -> Used | None:
+        """Look a package up here, on the worker's host, so that each worker need not. It may not be installed."""
+        kind, _, name = used.key.partition(" ")
+        if kind != PACKAGE:
+            return used
+        return Used(used.key, version) if (version := package_version(name)) else None
 
     def _connect_to_supervisor(self) -> Connection:
         with self._lock:

@@ -32,10 +32,22 @@ class Setup(NamedTuple):
     texts: dict[str, str]  # By file, the source of the functions that are sent by value, for tracebacks to show.
 
 
+class Watch(NamedTuple):
+    """What a worker needs to tell which of the files that it uses are its user's."""
+
+    named: list[str]  # The texts in the step's code and config that may name a file.
+    declared: list[str]  # The files and folders that are tracked in other ways, or not at all.
+    script: str
+    project: str
+    project_roots: tuple[str, ...]
+    is_shipped: bool  # Whether the step's function is Stepstone's own.
+
+
 @dataclass(frozen=True)
 class WorkerJob:
     call: bytes  # A pickled function and its argument.
     setup: Setup
+    watch: Watch
     sources: dict[str, ModuleSource]
     umask: int
     import_path: list[str]
@@ -46,6 +58,7 @@ class WorkerJob:
     attempt_number: int
     lease_seconds: float
     checkpoint: Checkpoint | None
+    carried_over: dict[str, int] = field(default_factory=dict)
     unversioned: tuple[str, ...] = ()  # The names that the step has declared to have no bearing on its result.
     env: dict[str, str] = field(default_factory=dict)
     rank: int = 0
@@ -58,11 +71,11 @@ class WorkerJob:
 
     @property
     def unwatched_seconds(self) -> float:
-        """The time between a supervisor's checks of the lease.
+        """The time after which a supervisor begins to guard the lease.
 
-        The first check starts a thread, after which the supervisor must not fork another worker.
+        That starts threads, after which the supervisor must not fork another worker.
         """
-        return self.lease_seconds / 2
+        return self.lease_seconds / 16
 
 
 @dataclass(frozen=True)
@@ -82,6 +95,14 @@ class Doing:
     """The worker has begun some work that has no count."""
 
     what: str
+
+
+@dataclass(frozen=True)
+class Used:
+    """The worker has used a file, a variable or a package. A `text` of None takes back a file that it wrote itself."""
+
+    key: str
+    text: str | None
 
 
 @dataclass(frozen=True)
@@ -117,10 +138,12 @@ class Ended:
     detail: str = ""
     outcome: str = "success"
     value: bytes = b""  # What the function returned: a task's as a pickle, and a step's as JSON.
+    unstorable: str | None = None  # Why the value of a step's function could not be stored.
+    checks_itself: bool = False  # The step has vouched that its small files hold the checksums of its large ones.
     bad_input: bool = False  # The error was an `InputError`.
 
 
-Event = Output | Progress | Doing | Alive | CatchesStop | Spread | Ended
+Event = Output | Progress | Doing | Used | Alive | CatchesStop | Spread | Ended
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import os
 import re
 import signal
 import socket
-import threading
 import time
 import traceback
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection, Pipe, wait
 
 from executor.process import family
+from executor.process.lease_guard import LeaseGuard
 from executor.process.messages import (
     CHECKPOINT_GRACE_SECONDS,
     STOP_SIGNALS,
@@ -25,11 +25,8 @@ from executor.process.messages import (
     WorkerJob,
 )
 from executor.process.worker import work
-from executor.records.state import read_state
-from infra import InputError
 
 _LONGEST_LINE = 2**16
-_CUT_OFF_CHECK_SECONDS = 1  # Between checks of the lease, once the driver can no longer end the worker.
 
 
 def supervise(driver: Connection) -> None:
@@ -51,6 +48,7 @@ def _fork_worker(job: WorkerJob, driver: Connection) -> bool:
     """Fork a worker and run the job. When the job is over, return True in the worker and False in the supervisor."""
     output, worker_output = os.pipe()
     channel, worker_channel = (Connection(end.detach()) for end in socket.socketpair())
+    uses, worker_uses = Pipe(duplex=False)  # The worker's forks write to this too, so it is not its channel.
     oom_kills = family.oom_kills()
     gc.freeze()  # Otherwise the worker's garbage collector would touch, and so copy, every page that it inherits.
     # A stop signal may arrive at once, so block it until each process is ready for it.
@@ -59,6 +57,7 @@ def _fork_worker(job: WorkerJob, driver: Connection) -> bool:
         family.lead_group()
         driver.close()
         channel.close()
+        uses.close()
         os.close(output)
         if not job.is_debugged:
             os.dup2(worker_output, 1)
@@ -66,26 +65,36 @@ def _fork_worker(job: WorkerJob, driver: Connection) -> bool:
             with open(os.devnull) as nothing:
                 os.dup2(nothing.fileno(), 0)
         os.close(worker_output)
-        work(job, worker_channel)
+        work(job, worker_channel, worker_uses)
         return True
     try:
         os.close(worker_output)
         worker_channel.close()
-        _Supervisor(job, pid, driver, channel, output, oom_kills).run()
+        worker_uses.close()
+        _Supervisor(job, pid, driver, channel, uses, output, oom_kills).run()
     except BaseException:
         traceback.print_exc()
         os._exit(0)
     channel.close()
+    uses.close()
     os.close(output)
     return False
 
 
 class _Supervisor:
     def __init__(
-        self, job: WorkerJob, pid: int, driver: Connection, channel: Connection, output: int, oom_kills: int
+        self,
+        job: WorkerJob,
+        pid: int,
+        driver: Connection,
+        channel: Connection,
+        uses: Connection,
+        output: int,
+        oom_kills: int,
     ) -> None:
         self.job, self.pid, self.driver, self.channel, self.output = job, pid, driver, channel, output
-        self.oom_kills = oom_kills
+        self.uses, self.oom_kills = uses, oom_kills
+        self.guard: LeaseGuard | None = None
         self.pending = b""
         self.reported: Ended | None = None  # The ending that the worker reported.
         self.forced_ending: Ended | None = None  # The ending to report if the supervisor killed the worker.
@@ -102,6 +111,8 @@ class _Supervisor:
             self._relay_until_exit(wakeup_read)
         finally:
             family.handle_stops(signal.SIG_IGN)
+            if self.guard:
+                self.guard.end()
             status = family.end(self.pid)
         signal.set_wakeup_fd(-1)
         os.close(wakeup_read)
@@ -109,8 +120,9 @@ class _Supervisor:
         os.set_blocking(self.output, False)
         while self._relay_output():
             pass
-        while self.channel.poll() and self._relay_message():
-            pass
+        for source in (self.uses, self.channel):
+            while source.poll() and self._relay_message(source):
+                pass
         if self.pending:
             self._send(Output(self.pending.decode(errors="replace")))
         self._send(self.forced_ending or self._ending_for_status(status))
@@ -121,18 +133,20 @@ class _Supervisor:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         readers: dict = {
             self.driver: self._handle_command,
-            self.channel: self._relay_message,
+            self.uses: lambda: self._relay_message(self.uses),
+            self.channel: lambda: self._relay_message(self.channel),
             self.output: self._relay_output,
             wakeup_read: lambda: os.read(wakeup_read, 512),
         }
         began = last_heartbeat = time.monotonic()
-        watcher: threading.Thread | None = None
         while not self.forced_ending and not family.has_exited(self.pid):
             if self.cut_off_at and time.monotonic() - self.cut_off_at > CHECKPOINT_GRACE_SECONDS:
                 return
-            if not watcher and (self.cut_off_at or time.monotonic() - began > self.job.unwatched_seconds):
-                (watcher := threading.Thread(target=self._watch_lease, daemon=True)).start()
-            for source in wait(readers, timeout=0.5):
+            if not self.guard and (self.cut_off_at or time.monotonic() - began > self.job.unwatched_seconds):
+                self.guard = LeaseGuard(self.job, self.pid, began, self._note_lost_lease)
+            if self.guard:
+                self.guard.is_cut_off = self.cut_off_at is not None
+            for source in wait(readers, timeout=0.5 if self.guard else min(0.5, self.job.unwatched_seconds)):
                 if not readers[source]():
                     del readers[source]
             if time.monotonic() - last_heartbeat > 1 and not family.is_suspended(self.pid):
@@ -163,9 +177,9 @@ class _Supervisor:
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, signal.SIGTERM)
 
-    def _relay_message(self) -> bool:
+    def _relay_message(self, source: Connection) -> bool:
         try:
-            message = self.channel.recv()
+            message = source.recv()
         except (EOFError, OSError):
             return False
         if isinstance(message, Ended):
@@ -190,24 +204,8 @@ class _Supervisor:
         with contextlib.suppress(OSError):
             self.driver.send(event)
 
-    def _watch_lease(self) -> None:
-        """Kill the worker if its lease is lost. The driver checks too, but it may be suspended or disconnected."""
-        os.environ.update(self.job.storage_env)
-        while True:
-            with contextlib.suppress(OSError, InputError):
-                state = read_state(self.job.path)
-                if not (
-                    state
-                    and state.holder
-                    and (state.holder.token, state.attempt_number) == (self.job.token, self.job.attempt_number)
-                ):
-                    self.forced_ending = Ended("fenced", "somebody took it over" if state else "its state was deleted")
-                    os.killpg(self.pid, signal.SIGKILL)
-                    return
-            next_check = time.monotonic() + self.job.unwatched_seconds
-            time.sleep(min(_CUT_OFF_CHECK_SECONDS, self.job.unwatched_seconds))
-            while not self.cut_off_at and time.monotonic() < next_check:
-                time.sleep(0.2)
+    def _note_lost_lease(self, detail: str) -> None:
+        self.forced_ending = Ended("fenced", detail)
 
     def _ending_for_status(self, status: int) -> Ended:
         if self.reported and self.reported.how != "done":

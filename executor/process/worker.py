@@ -18,6 +18,7 @@ from executor.process.imports import PlannedModules
 from executor.process.messages import STOP_SIGNALS, Ended, WorkerJob
 from executor.process.pickling import dumps
 from executor.process.settings import Restorer
+from executor.process.watching import Watcher
 from executor.records.exit_notes import leave_exit_note
 from executor.records.lease import LeaseLost
 from executor.records.returned import encode_value
@@ -26,7 +27,7 @@ from infra import InputError
 _NEEDS_DEBUG = "it has reached a breakpoint(), and has no terminal; run it with --debug"
 
 
-def work(job: WorkerJob, channel: Connection) -> None:
+def work(job: WorkerJob, channel: Connection, uses: Connection) -> None:
     handle_stops(signal.SIG_DFL)
     signals, signal_log = os.pipe()  # Logs signals, to detect a SIGTERM that the function's own handler swallowed.
     os.set_blocking(signals, False)
@@ -37,7 +38,8 @@ def work(job: WorkerJob, channel: Connection) -> None:
     _set_up_environment(job)
     current, pid = attempt.begin(job, channel), os.getpid()
     module_count, cleanup_before = len(sys.modules), _pending_cleanup()
-    ended = _call(job, current)
+    ended = _call(job, current, watcher := Watcher(job, uses))
+    watcher.end()
     with contextlib.suppress(BlockingIOError):
         if set(os.read(signals, 2**16)).intersection(STOP_SIGNALS) and ended.how == "done":
             ended = Ended("stopped", "SIGTERM")
@@ -93,14 +95,22 @@ def _pending_cleanup() -> set[object]:
     return {*threading.enumerate(), atexit._ncallbacks(), *finalised}
 
 
-def _call(job: WorkerJob, current: attempt.Attempt) -> Ended:
+def _call(job: WorkerJob, current: attempt.Attempt, watcher: Watcher) -> Ended:
     try:
         fn, argument = Restorer(job.setup).loads(job.call)
         if getattr(fn, "__module__", None) == "__main__" and isinstance(fn, types.FunctionType):
             # `multiprocessing` finds the helpers of a script by name.
             vars(sys.modules["__main__"]).update(fn.__globals__)
+        watcher.begin()
         value = fn(argument)
-        return Ended("done", outcome=str(current.outcome), value=dumps(value) if job.is_task else encode_value(value))
+        encoded, unstorable = (dumps(value), None) if job.is_task else encode_value(value)
+        return Ended(
+            "done",
+            outcome=str(current.outcome),
+            value=encoded,
+            unstorable=unstorable,
+            checks_itself=current._checks_itself,
+        )
     except attempt.Preempted:
         return Ended("stopped", "SIGTERM")
     except LeaseLost as error:

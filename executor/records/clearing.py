@@ -3,11 +3,14 @@
 import os
 import posixpath
 import time
+from collections.abc import Iterable
 
+from executor.identity.observed import PACKAGE
 from executor.records import layout
+from executor.records.content import former_of
 from executor.records.lease import Lease
 from executor.records.outputs import own_files
-from executor.records.state import Clearing, State, new_id
+from executor.records.state import Clearing, State, StepSpec, new_id
 from infra.storage import read_each, store_for
 from infra.storage.schemes import is_remote
 
@@ -18,11 +21,23 @@ def begin_clearing(state: State, reason: str, *, keep: bool = True) -> None:
     stored = layout.stored_fields(state)
     former = {name: stored[name] for name in ("recipe", "accepted", "checkpoint", "result") if keep}
     state.clearing = state.clearing or Clearing(aside, reason, former)
+    state.former, state.only_if_changed = former_of(state.result) if state.result else state.former, False
     if state.result and not keep:
-        state.removed, state.removed_id = state.spec, state.result.id
+        state.removed, state.removed_id = state.spec, state.result.content_id
     elif keep or state.spec:
-        state.removed, state.removed_id, state.accepted = None, None, []
+        state.removed, state.removed_id, state.accepted, state.checkpoints_id = None, None, [], None
     state.spec, state.checkpoint, state.result, state.forced, state.found_files = None, None, None, False, False
+
+
+def reopen(state: State, spec: StepSpec, fields: Iterable[str]) -> None:
+    """Let a step carry on from its last commit with a new `spec`, even if it has finished. Its files stay in place."""
+    if state.result:
+        state.former, state.checkpoints_id = former_of(state.result), state.checkpoints_id or state.result.content_id
+    spec.observed = state.spec.observed if state.spec and not state.accepted else state.accepted[-1].observed
+    if state.result:  # What is left to do does not mix with the work of other packages.
+        spec.observed = {key: text for key, text in spec.observed.items() if not key.startswith(PACKAGE)}
+    state.carried_over |= dict.fromkeys(fields, state.checkpoint.step if state.checkpoint else 0)
+    state.spec, state.accepted, state.result, state.forced, state.only_if_changed = spec, [], None, False, False
 
 
 def aside_folder(prefix: str, path: str) -> str:
@@ -56,5 +71,11 @@ def finish_clearing(prefix: str, lease: Lease) -> str | None:
 
     read_each(remove, [f"{path}/{name}" for name in files])
     store.prune(path)
-    lease.update(lambda state: setattr(state, "clearing", None))
+
+    def finish(state: State) -> None:
+        state.clearing = None
+        if state.former and target and clearing.former.get("result"):
+            state.former.aside = f"{target}/files"
+
+    lease.update(finish)
     return target and f"{target}/files"

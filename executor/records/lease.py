@@ -14,6 +14,7 @@ from infra import InputError, machine
 from infra.units import seconds_from_environment
 
 _HEARTBEATS_PER_LEASE = 4
+CONFIRMED_SHARE = 0.3  # No worker starts if more than this share of the lease has passed since its last renewal.
 
 
 class LeaseLost(Exception):
@@ -73,12 +74,13 @@ def fenced_update(path: str, token: str, change: Callable[[State], object]) -> S
 class Lease:
     """A lease that this process holds. A background thread renews it with heartbeats until it is released."""
 
-    def __init__(self, path: str, state: State, holder: Holder) -> None:
+    def __init__(self, path: str, state: State, holder: Holder, renewed_after: float) -> None:
         self.path, self.state, self.token, self.seconds = path, state, holder.token, holder.lease_seconds
         self._lock = threading.Lock()
         self._released = threading.Event()
         self._lost: LeaseLost | None = None
         self._renewing_since: float | None = None
+        self._renewed_after = renewed_after
         self._heartbeat_slots = threading.Semaphore(_HEARTBEATS_PER_LEASE - 1)
         in_background(self._renew)
 
@@ -101,8 +103,9 @@ class Lease:
             state.holder, state.attempt_number, state.updated = holder, state.attempt_number + 1, time.time()
             return state
 
+        began = time.monotonic()
         state = update_state(path, change)
-        return None if state is None else cls(path, state, holder)
+        return None if state is None else cls(path, state, holder, began)
 
     def update(self, change: Callable[[State], object]) -> State:
         with self._lock:
@@ -135,6 +138,12 @@ class Lease:
         if since is not None and time.monotonic() - since > self.seconds:
             raise LeaseLost(f"the store took no renewal for {self.seconds:g} s")
 
+    def confirm(self) -> None:
+        """Call this before a worker starts. This process may have been suspended, and replaced in that time."""
+        if (began := time.monotonic()) - self._renewed_after > CONFIRMED_SHARE * self.seconds:
+            fenced_update(self.path, self.token, count_heartbeat)
+            self._renewed_after = began
+
     def _renew(self) -> None:
         """Each heartbeat has a thread of its own, so that a request which gets no answer does not delay the next."""
         while not self._released.wait(self.seconds / _HEARTBEATS_PER_LEASE) and not self._lost:
@@ -144,8 +153,9 @@ class Lease:
 
     def _send_heartbeat(self) -> None:
         try:
-            fenced_update(self.path, self.token, _count_heartbeat)
-            self._renewing_since = None
+            began = time.monotonic()
+            fenced_update(self.path, self.token, count_heartbeat)
+            self._renewing_since, self._renewed_after = None, began
         except (LeaseLost, InputError) as error:
             with self._lock:  # Wait for a release that is under way, since that also ends the lease.
                 if not self._released.is_set():
@@ -161,6 +171,6 @@ def _own_start(pid: int) -> str | None:
     return machine.process_start(pid)
 
 
-def _count_heartbeat(state: State) -> None:
+def count_heartbeat(state: State) -> None:
     assert state.holder is not None
     state.holder.beat += 1

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import stat
 from collections.abc import Collection, Iterator
 
 from executor.records import layout
@@ -10,6 +11,7 @@ from executor.records.state import Result, read_state
 from infra import InputError
 from infra.checksums import checksum
 from infra.storage import store_for
+from infra.storage.schemes import is_remote
 
 # Reading back more would keep hardware waiting. Checkpoints and token caches have checksums of their own.
 MOST_CHECKSUMMED_BYTES = 2**30
@@ -37,6 +39,40 @@ def links_in(path: str, result: Result) -> dict[str, str]:
     return {name: os.path.realpath(link) for name in result.outputs if os.path.islink(link := f"{path}/{name}")}
 
 
+def lost_files(path: str, result: Result, *, reads_changed: bool = False) -> Iterator[tuple[str, str]]:
+    """Like `damage_in`, but quick: by names and sizes. `reads_changed` also checks what was written to since."""
+    sizes = store_for(path).sizes(path) if is_remote(path) else None
+    for name, size in result.outputs.items():
+        if is_staged(name):
+            continue
+        if sizes is not None:
+            found, is_newer = {sizes[name]} if name in sizes else set(), False
+        else:
+            found, is_newer = _look_at(f"{path}/{name}", result.finished)
+        if not found:
+            yield name, "is missing"
+        elif size not in found:
+            yield name, f"has {max(found):,} bytes, not {size:,}"
+        elif (
+            reads_changed
+            and is_newer
+            and name in result.checksums
+            and _target_crc(path, name) != result.checksums[name]
+        ):
+            yield name, "does not match its checksum"
+
+
+def remove_staged_files(path: str, sizes: dict[str, int]) -> dict[str, int]:
+    """Delete what killed writes have left among a step's files, and return the sizes of the others."""
+    for name in filter(is_staged, sizes):
+        store_for(path).delete(f"{path}/{name}")
+    return {name: size for name, size in sizes.items() if not is_staged(name)}
+
+
+def is_staged(name: str) -> bool:
+    return name.endswith(".tmp") and re.search(r"\.[0-9a-f]{8}\.tmp\Z", name) is not None
+
+
 def damage_in(path: str, result: Result) -> Iterator[tuple[str, str]]:
     """Yield the name of each damaged output file, and what is wrong with it."""
     sizes, checksums, links = store_for(path).sizes(path), _checksums(path, result.checksums), links_in(path, result)
@@ -52,6 +88,17 @@ def damage_in(path: str, result: Result) -> Iterator[tuple[str, str]]:
             yield name, f"{'is truncated' if sizes[name] < size else 'has grown'}: {sizes[name]:,} bytes, not {size:,}"
         elif checksums.get(name) != result.checksums.get(name):
             yield name, "does not match its checksum"
+
+
+def _look_at(file: str, since: float) -> tuple[set[int], bool]:
+    """Return a file's size, or a link's two sizes, and whether it is a file that was changed after `since`."""
+    try:
+        about = os.lstat(file)
+        if stat.S_ISLNK(about.st_mode):
+            return {about.st_size, os.stat(file).st_size}, False
+    except (FileNotFoundError, NotADirectoryError):
+        return set(), False
+    return {about.st_size}, stat.S_ISREG(about.st_mode) and about.st_mtime > since
 
 
 def _checksums(path: str, names: Collection[str]) -> dict[str, str]:

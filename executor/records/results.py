@@ -7,14 +7,18 @@ that folder are out of date.
 import hashlib
 
 from executor.records import layout
+from executor.records.content import former_of
 from executor.records.state import State, encode_state, parse_state
 from infra.storage import store_for
 
 
 def remember(prefix: str, key: str, state: State) -> None:
     """Back up a state, as it would be after a clean-up. The step must have a result, or have had one."""
-    copy = State(state.name, state.digest, accepted=state.accepted)
-    copy.removed, copy.removed_id = (state.spec, state.result.id) if state.result else (state.removed, state.removed_id)
+    copy = State(state.name, state.digest, accepted=state.accepted, checkpoints_id=state.checkpoints_id)
+    if result := state.result:
+        copy.removed, copy.removed_id, copy.former = state.spec, result.content_id, former_of(result)
+    else:
+        copy.removed, copy.removed_id, copy.former = state.removed, state.removed_id, state.former
     store_for(prefix).write(_url(prefix, key), encode_state(copy))
 
 

@@ -9,12 +9,18 @@ from infra.storage import store_for
 FILE_PREFIX = "value-"
 
 
-def encode_value(value: Any) -> bytes:
-    """Return nothing for None, and for a value that JSON would not give back."""
+class _NotJson(Exception):
+    pass
+
+
+def encode_value(value: Any) -> tuple[bytes, str | None]:
+    """Return the bytes to store, which are none for None. If JSON would not give the value back, also say why."""
     try:
-        return b"" if value is None else layout.encode({"value": _as_json(value)})
-    except (TypeError, RecursionError, ValueError):  # It may also contain itself, or have thousands of digits.
-        return b""
+        return b"" if value is None else layout.encode({"value": _as_json(value)}), None
+    except _NotJson as error:
+        return b"", str(error)
+    except (RecursionError, ValueError):
+        return b"", "it contains itself, or a number of thousands of digits"
 
 
 def write_value(path: str, result: Result, encoded: bytes) -> None:
@@ -33,12 +39,14 @@ def _url(path: str, result: Result) -> str:
 
 
 def _as_json(value: Any) -> Any:
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+    if isinstance(value, dict):
+        if odd := [key for key in value if not isinstance(key, str)]:
+            raise _NotJson(f"it has a key of type {type(odd[0]).__name__}")
         return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_as_json(item) for item in value]
     if getattr(value, "shape", None) == () and hasattr(value, "item"):  # This is one number of NumPy's or JAX's.
         value = value.item()
     if not isinstance(value, str | int | float | None):
-        raise TypeError
+        raise _NotJson(f"it holds a value of type {type(value).__name__}")
     return value

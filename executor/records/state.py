@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from executor.masking import Mask
 from executor.records import layout
 from infra.storage import store_for
 
@@ -22,12 +23,17 @@ class StepSpec:
     recorded: dict[str, str]
     runtime: dict[str, str]
     code: dict[str, str]
-    inputs: dict[str, str]  # By each input's key: its result id, or its progress if it was unfinished.
+    inputs: dict[str, str]  # By each input's key: its content id, or its progress if it was unfinished.
     # A spec of format 1 lacks the following fields, so comparisons with it skip them.
     details: dict[str, str] | None = None  # What the canonical text leaves out of the function and the config.
     reads: dict[str, str] | None = None  # The globals, class attributes and environment variables that its code reads.
     stepstone: str | None = None  # A digest of Stepstone's own source.
     edits: dict[str, str] = field(default_factory=dict)  # Uncommitted edits to the Stepstone code that the step runs.
+    orders: dict[str, str] = field(default_factory=dict)  # The order of the dicts that its code may iterate over.
+    observed: dict[str, str] = field(default_factory=dict)  # The files, variables and packages that it was seen to use.
+    # The values whose fingerprints leave out a logger or a credential. A spec without this field left out neither, and
+    # may hold secrets.
+    omitted: list[str] | None = None
 
 
 @dataclass
@@ -58,6 +64,24 @@ class Result:
     provenance: dict[str, Any]
     checksums: dict[str, str] = field(default_factory=dict)
     has_value: bool = False  # Whether what the function returned is stored.
+    unstorable: str | None = None  # Why it is not, if the function returned something.
+    checks_itself: bool = False  # Whether the files that have checksums here hold the checksums of all the others.
+    content: str | None = None
+
+    @property
+    def content_id(self) -> str:
+        """What its dependents record of it. Results with the same files share this, while `id` is always fresh."""
+        return self.content or self.id
+
+
+@dataclass
+class Former:
+    """What is needed to tell whether a step's next result has the same files as its last one."""
+
+    content_id: str
+    sizes: str  # A digest of the names and sizes of its files.
+    files: str | None  # The same with their checksums, if all had one.
+    aside: str | None = None  # The folder that its files were moved to.
 
 
 @dataclass
@@ -87,9 +111,15 @@ class State:
     endings: list[Ending] = field(default_factory=list)
     pinned: bool = False
     forced: bool = False  # A --force has marked the result to be redone, but has not reached it yet.
+    only_if_changed: bool = False  # That redo is dropped if the step's inputs come out the same.
     found_files: bool = False  # The folder already contained files before the first attempt.
     removed: StepSpec | None = None  # The spec of a cleaned-up result, which its dependents were made from.
-    removed_id: str | None = None  # The id of that result.
+    removed_id: str | None = None  # The content id of that result.
+    former: Former | None = None
+    # For a step that was redone in place: the changed fields, each with the checkpoint that it carried on from, and the
+    # content id of the result whose checkpoints it still has.
+    carried_over: dict[str, int] = field(default_factory=dict)
+    checkpoints_id: str | None = None
     clearing: "Clearing | None" = None
     key: str | None = None  # The step's key, which distinguishes its real folder from a copy.
 
@@ -145,9 +175,9 @@ def update_state(path: str, change: Callable[[State | None], State | None]) -> S
 
 
 def consumed(state: State | None) -> str:
-    """Describe what a reader of this step would get now: its result id, its latest checkpoint, or "nothing"."""
+    """Describe what a reader of this step would get now: its content id, its latest checkpoint, or "nothing"."""
     if state and state.result:
-        return state.result.id
+        return state.result.content_id
     return f"checkpoint {state.checkpoint.step}" if state and state.checkpoint else "nothing"
 
 
@@ -174,6 +204,7 @@ def parse_state(data: bytes, url: str) -> State:
     try:
         for name, cls in _PARTS.items():
             record[name] = record[name] and build_part(cls, record[name])
+        record["former"] = record.get("former") and build_part(Former, record["former"])
         record["accepted"] = [build_part(StepSpec, spec) for spec in record["accepted"]]
         record["endings"] = [build_part(Ending, ending) for ending in record["endings"]]
         state = build_part(State, record)
@@ -190,12 +221,24 @@ def build_part(cls: Any, fields: dict[str, Any]) -> Any:
     for name, stored_name in layout.STORED_NAMES.items():
         if stored_name in fields:
             fields[name] = fields.pop(stored_name)
+    if cls is StepSpec and fields.get("omitted") is None:
+        _remove_secrets(fields)
     known = cls.__dataclass_fields__
     if fields.keys() <= known.keys():
         return cls(**fields)
     part = cls(**{name: value for name, value in fields.items() if name in known})
     vars(part).update(fields)
     return part
+
+
+def _remove_secrets(spec: dict[str, Any]) -> None:
+    mask, parts = (
+        Mask({}, {}),
+        [name for name in ("identity", "recorded", "runtime", "details", "reads") if spec.get(name)],
+    )
+    for name in parts:
+        mask.learn(spec[name])
+    spec |= {name: mask.values(spec[name]) for name in parts} | {"code": mask.code(spec["code"])}
 
 
 def _marin_status(data: bytes | None) -> str:

@@ -10,20 +10,21 @@ from executor.backends import Host, Ticket
 from executor.graph import Node
 from executor.identity.local_files import content_digest
 from executor.identity.modules import is_installed
-from executor.masking import named_variables
-from executor.planning.plan import Entry
-from executor.process.messages import Doing, Ended, Event, Kill, Output, Progress, Spread, Stop, WorkerJob
+from executor.planning.entry import Entry
+from executor.process.messages import Doing, Ended, Event, Kill, Output, Progress, Spread, Stop, Used, WorkerJob
 from executor.records.activity import StopRequests
 from executor.records.clearing import begin_clearing
+from executor.records.content import content_id_of
 from executor.records.lease import Lease, LeaseLost
 from executor.records.logs import LogWriter
-from executor.records.outputs import checksums_of, own_files
+from executor.records.outputs import checksums_of, own_files, remove_staged_files
 from executor.records.results import remember
 from executor.records.returned import write_value
 from executor.records.state import Cause, Ending, Result, State, new_id
 from executor.running.calls import Packer
 from executor.running.driver import Driver
 from executor.running.gang import Gang, Send
+from executor.running.observations import Observations, variables_to_pass, watch_for
 from executor.running.tasks import TaskPool
 from executor.running.tracking import ProgressTracker
 from infra import InputError
@@ -49,6 +50,7 @@ def try_until_settled(driver: Driver, entry: Entry, lease: Lease, ticket: Ticket
 
     while hosts := ticket.hosts(lambda what: driver.reporter.waiting(node, what), cancelled):
         _check_local_inputs(entry, lease, has_run=False)
+        lease.confirm()
         before = lease.state.checkpoint
         attempt, began = _Attempt(driver, entry, lease, is_stopping), time.monotonic()
         ended = attempt.run(hosts)
@@ -64,7 +66,7 @@ def try_until_settled(driver: Driver, entry: Entry, lease: Lease, ticket: Ticket
         if cause == "done":
             if driver.backend.is_local:  # Freeing a remote host can fail or hang, and must not cost the result.
                 ticket.release()
-            _commit(driver, node, lease, ending, ended, started)
+            _commit(driver, node, lease, ending, ended, started, attempt.observations)
             return ending
         if not budgets.get(cause) or is_stopping():
             if cause == "preempted":
@@ -104,21 +106,27 @@ def _check_local_inputs(entry: Entry, lease: Lease, *, has_run: bool) -> None:
             raise InputError(f"its input {marker.path} was edited after planning; run the same command again")
 
 
-def _commit(driver: Driver, node: Node, lease: Lease, ending: Ending, ended: Ended, started: float) -> None:
+def _commit(
+    driver: Driver, node: Node, lease: Lease, ending: Ending, ended: Ended, started: float, used: Observations
+) -> None:
     """Record the step's result and release its lease. Success is written last, once the files are safely stored."""
     outputs = own_files(lease.path)
+    if lease.state.attempt_number > 1 and not lease.state.found_files:
+        outputs = remove_staged_files(lease.path, outputs)
     store_for(lease.path).flush(lease.path, outputs)
-    checksums = checksums_of(lease.path, outputs)
-    result = Result(
-        new_id(), ended.outcome, started, time.time(), outputs, driver.provenance, checksums, bool(ended.value)
-    )
+    checksums, provenance = checksums_of(lease.path, outputs), driver.provenance.of(node)
+    result = Result(new_id(), ended.outcome, started, time.time(), outputs, provenance, checksums)
+    result.has_value, result.unstorable, result.checks_itself = bool(ended.value), ended.unstorable, ended.checks_itself
+    result.content = content_id_of(lease.path, result, lease.state.former)
     lease.check()
     if ended.value:
         write_value(lease.path, result, ended.value)
+    used.add_to(lease.state)
     remember(driver.plan.graph.prefix, node.key, dataclasses.replace(lease.state, result=result))
 
     def succeed(state: State) -> None:
-        state.result, state.endings = result, [*state.endings, ending][-_ENDINGS_KEPT:]
+        used.add_to(state)
+        state.result, state.endings, state.former = result, [*state.endings, ending][-_ENDINGS_KEPT:], None
 
     lease.release(succeed)
 
@@ -130,24 +138,28 @@ class _Attempt:
         self._log = LogWriter(lease.path, lease.state.attempt_number)
         self._pools: list[TaskPool] = []
         self._furthest_step = 0
+        prefix = driver.plan.graph.prefix
+        self.observations = Observations(self._node, lease, prefix, is_local=driver.backend.is_local)
         call = driver.calls.get(self._node) or Packer().pack(self._node)
         own_sources = driver.plan.graph.own_source.sources if self._node.reach.stepstone else {}
         self._job = WorkerJob(
             call=call.pickled,
             setup=call.setup,
+            watch=watch_for(self._node, prefix),
             sources=driver.sources | own_sources,
             umask=driver.umask,
             import_path=[os.path.abspath(folder) for folder in sys.path if not is_installed(folder)],
             folder=os.getcwd(),
-            prefix=driver.plan.graph.prefix,
+            prefix=prefix,
             path=lease.path,
             token=lease.token,
             attempt_number=lease.state.attempt_number,
             lease_seconds=lease.seconds,
             checkpoint=lease.state.checkpoint,
+            carried_over=lease.state.carried_over,
             unversioned=(*self._node.step.unversioned, *sorted(self._node.reach.unversioned)),
             is_debugged=driver.is_debugged(self._node.name),
-            env=named_variables(self._node.step),
+            env=variables_to_pass(self._node),
             storage_env=variables_for(
                 [lease.path, *(other.path for other in entry.node.needs), *entry.node.values.urls]
             ),
@@ -172,6 +184,7 @@ class _Attempt:
     def close(self, state: State, ending: Ending, *, retry: bool = False) -> None:
         """Record an ending other than success. A retry gets a new attempt number, so leftover ranks cannot commit."""
         if state.attempt_number == ending.attempt_number:
+            self.observations.add_to(state)
             ending.steps_lost = max(0, self._furthest_step - (state.checkpoint.step if state.checkpoint else 0))
             state.endings = [*state.endings, ending][-_ENDINGS_KEPT:]
             if retry:
@@ -180,12 +193,15 @@ class _Attempt:
     def _pending_command(self) -> Stop | Kill | None:
         self._lease.check()
         self._log.flush(if_due=True)
+        self.observations.store_if_due()
         self._progress.publish_if_due()
         return Kill() if self._driver.aborting.is_set() else Stop() if self._is_stopping() else None
 
     def _handle(self, rank: int, event: Event, send: Send) -> None:
         if isinstance(event, Output):
             self._show(Output(f"[rank {rank}] {event.line}") if len(self._hosts) > 1 else event)
+        elif isinstance(event, Used):
+            self._show(event)
         elif isinstance(event, Progress):
             self._furthest_step = max(self._furthest_step, event.done)
             if rank == 0:
@@ -197,13 +213,17 @@ class _Attempt:
             if self._job.is_debugged:  # Only one process can have the terminal.
                 event = dataclasses.replace(event, max_parallel=1)
             resources, budget = self._node.resources, self._node.step.max_preemptions
-            self._pools.append(TaskPool(event, self._job, self._driver.backend, resources, self._show, budget))
+            self._pools.append(
+                TaskPool(event, self._job, self._driver.backend, resources, self._show, budget, self._lease.confirm)
+            )
             self._pools[-1].start(self._hosts[rank], send)
 
-    def _show(self, event: Output | Progress) -> None:
+    def _show(self, event: Output | Progress | Used) -> None:
         mask = self._driver.plan.mask
         if isinstance(event, Output):
             self._log.add(line := mask(event.line))
             self._driver.reporter.output(self._node, line)
+        elif isinstance(event, Used):
+            self.observations.add(event)
         else:
             self._driver.reporter.progress(self._node, self._progress.count(event.done, event.total, mask(event.note)))

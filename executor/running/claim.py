@@ -5,17 +5,23 @@ from dataclasses import dataclass, field
 
 from executor.backends import Ticket
 from executor.graph import Node
+from executor.identity.observed import PACKAGE
 from executor.planning.changes import summarise
-from executor.planning.plan import ASK, Entry, StepState, refuse_clash
-from executor.records.clearing import begin_clearing, finish_clearing
+from executor.planning.entry import Entry, StepState
+from executor.planning.plan import ASK, refuse_clash
+from executor.planning.specs import inputs_now
+from executor.records.clearing import begin_clearing, finish_clearing, reopen
 from executor.records.lease import Lease, LeaseLost, LeaseWatch
 from executor.records.outputs import own_files
 from executor.records.readers import Readers, reading
 from executor.records.state import State, StepSpec, read_state
 from executor.running.attempts import try_until_settled
+from executor.running.decisions import accept_remade_inputs, record_acceptances, withdraw_force
 from executor.running.driver import Driver
 from infra.storage import read_each, store_for
 from infra.storage.schemes import is_remote
+
+_JUST_MADE_SECONDS = 1  # An input that this run has made so lately is not looked at again.
 
 
 @dataclass
@@ -54,15 +60,49 @@ class Claim:
         self._planned_attempt_number = entry.stored.attempt_number if entry.stored else 0
         self._was_leased = bool(entry.stored and entry.stored.holder)
         self._redo = entry.redo
+        self._carries_on = False  # Whether the redo leaves the step's files in place.
         self._planned_result = entry.stored and entry.stored.result and entry.stored.result.id
+
+    @property
+    def may_stay_cached(self) -> bool:
+        """Whether to call `judge` once the step's inputs are finished. That needs no hardware."""
+        return self._entry.awaits_inputs or bool(self._redo and self._entry.only_if_changed and self._planned_result)
+
+    def judge(self) -> NextMove:
+        """Keep the step's output if its inputs have come out the same. Otherwise it has drifted, or is redone."""
+        plan, entry = self._driver.plan, self._entry
+        drift, was_awaiting = plan.judge(entry, self._read_inputs()), entry.awaits_inputs
+        if was_awaiting and drift and entry.state == "cached" and plan.selection.force_drifted and not entry.accept:
+            if refusal := self._driver.backend.refusal(self._node.resources):
+                return self._settle("failed", f"{summarise(drift)}, and it needs {self._node.resources}, but {refusal}")
+            entry.state, entry.reason, entry.redo = "todo", summarise(drift), summarise(drift)
+            self._redo = entry.redo
+        if self._redo and drift:
+            entry.awaits_inputs = entry.only_if_changed = False
+            return Again()
+        entry.drift = drift
+        accept_remade_inputs(plan, [entry] if drift else [])
+        entry.awaits_inputs = False
+        if was_awaiting:
+            return Settled()
+        withdraw_force(entry)
+        self._redo = entry.redo = entry.cause = ""
+        return self._settle("cached", "its inputs came out the same")
 
     def run(self, ticket: Ticket) -> NextMove:
         states = self._read_inputs()
         if missing := [other for other in self._node.needs if not ((state := states[other.path]) and state.result)]:
             return Again(missing)
-        if self._redo and self._readers.of(self._node.key):
+        if refusal := self._refuse_unsound_inputs(states):
+            return refusal
+        checker, stored = self._driver.plan.drift_checker, self._entry.stored
+        spec = checker.spec(self._node, states)
+        drift = checker.drift(self._node, stored, spec) if self._redo and stored else []
+        self._carries_on = bool(
+            checker.can_carry_on(self._node, stored, drift + self._driver.plan.damage(self._entry) if drift else [])
+        )
+        if self._redo and not self._carries_on and self._readers.of(self._node.key):
             return Busy()
-        spec = self._driver.plan.drift_checker.spec(self._node, states)
         try:
             lease = Lease.take(self._node.path, self._watch, lambda state: self._prepare(state, spec))
         except _Refused as refusal:
@@ -71,7 +111,7 @@ class Claim:
             return self._settle("resume", f"stopped by {stop}")
         if lease is None:
             return Busy()
-        self._redo = ""
+        self._redo = self._entry.redo = ""
         try:
             return self._run_leased(lease, spec, ticket)
         except LeaseLost as lost:
@@ -95,10 +135,31 @@ class Claim:
                     self._node, f"{state.holder.who}, pid {state.holder.pid}, who is running it"
                 )
                 longest = min(longest, state.holder.lease_seconds / 4)
-            elif not self._is_blocked_by_readers(bool(self._redo)):
+            elif not self._is_blocked_by_readers(bool(self._redo) and not self._carries_on):
                 return Again()
             self._driver.stopping.wait(pause := min(2 * pause, longest))
         return Again()
+
+    def _refuse_unsound_inputs(self, states: dict[str, State | None]) -> Settled | None:
+        """Since planning, somebody else may have redone an input in another way, or it may have lost a file."""
+        plan = self._driver.plan
+        for other in (plan.entries[each] for each in self._node.inputs if each in self._node.needs):
+            state = states[other.node.path]
+            assert state and state.result
+            if other.outcome and other.stored and other.stored.result and other.stored.result.id != state.result.id:
+                other.stored, other.accept, other.drift = state, False, []
+                other.drift = plan.judge(other, read_each(plan.read, [each.path for each in other.node.inputs]))
+            is_just_made = other.state == "done" and time.time() - state.result.finished < _JUST_MADE_SECONDS
+            if other.outcome and not other.drift and not is_just_made:
+                other.drift = plan.damage(other, reads_changed=True)
+                if other.drift and other.accept:
+                    record_acceptances(plan, [other])
+            if source := other.stale_source:
+                self._entry.block(source)
+                return self._settle("blocked", self._entry.reason)
+            if other.state == "blocked":
+                return self._settle("blocked", other.reason)
+        return None
 
     def _run_leased(self, lease: Lease, spec: StepSpec, ticket: Ticket) -> NextMove:
         node, began = self._node, time.monotonic()
@@ -110,15 +171,20 @@ class Claim:
                 self._driver.reporter.event("aside", node, f"{clearing.reason}; its earlier files are now in {place}")
         with reading(self._prefix, node.key, lease, [other.key for other in node.needs + node.watches]):
             now = self._read_inputs()
+            inputs = inputs_now(node, now)
             for other in node.needs:
-                result = (state := now[other.path]) and state.result
-                if not result or spec.inputs.get(other.key, result.id) != result.id:
+                if not ((state := now[other.path]) and state.result) or spec.inputs.get(other.key) != inputs.get(
+                    other.key
+                ):
                     return Again()
             store_for(node.path).make_folder(node.path)
             self._entry.drift = []
             ending = try_until_settled(self._driver, self._entry, lease, ticket)
         self._entry.stored = lease.state
         if ending.cause == "done":
+            if lease.state.spec and lease.state.spec.observed:  # A file that it read may have changed while it ran.
+                self._entry.drift = self._driver.plan.drift_checker.drift(node, lease.state, spec)
+                self._entry.accept = False
             return self._settle("done", self._entry.reason, time.monotonic() - began)
         if ending.cause == "interrupted":
             saved = lease.state.checkpoint
@@ -135,7 +201,7 @@ class Claim:
         if self._must_clear(state):
             if state.pinned and (state.result or state.checkpoint):
                 raise _Refused(f"it is pinned; to redo it, first run: stepstone pin --remove {node.key}")
-            begin_clearing(state, self._redo)
+            self._clear_or_reopen(state, spec)
         elif state.result:
             return None
         elif unrecorded and own_files(node.path):
@@ -147,10 +213,23 @@ class Claim:
             self._handle_partial_output(state, spec)
         else:
             state.accepted = []
+        if state.spec is None:
+            state.carried_over, state.checkpoints_id = {}, None
+            state.former = state.former or (self._entry.stored.former if self._entry.stored else None)
         state.name, state.digest, state.key, state.spec = node.name, node.digest, node.key, state.spec or spec
         state.removed, state.removed_id = None, None
         state.spec.runtime = spec.runtime
         return state
+
+    def _clear_or_reopen(self, state: State, spec: StepSpec) -> None:
+        checker = self._driver.plan.drift_checker
+        drift = checker.drift(self._node, state, spec)
+        if self._carries_on and (fields := checker.can_carry_on(self._node, state, drift)):
+            reopen(state, spec, fields)
+        elif self._entry.only_if_changed and state.spec and not drift:
+            self._handle_partial_output(state, spec)
+        else:
+            begin_clearing(state, self._redo)
 
     def _handle_partial_output(self, state: State, spec: StepSpec) -> None:
         """Keep, clear or refuse an earlier attempt's partial output. Two specs are never mixed without --accept."""
@@ -162,8 +241,11 @@ class Claim:
             raise _Refused(f"it just failed for somebody else: {state.failure}")
         if has_ended_since and state.endings and state.endings[-1].stopped_by:
             raise _Stopped(state.endings[-1].stopped_by)
+        if self._entry.accept and state.spec:
+            for each in (state.spec, *state.accepted):
+                each.observed = {key: text for key, text in each.observed.items() if not key.startswith(PACKAGE)}
         if drift and self._entry.accept:
-            state.accepted.append(spec)
+            state.accepted.append(self._driver.plan.drift_checker.with_observed(self._node, state, spec))
         elif drift and state.checkpoint:
             self._entry.drift = drift
             raise _Refused(f"its checkpoint at step {state.checkpoint.step:,} was made differently; {ASK}")
@@ -179,6 +261,8 @@ class Claim:
             return False
         if self._planned_result:
             return bool(state.result and state.result.id == self._planned_result)
+        if self._entry.only_if_changed and (state.result or not state.spec):
+            return False
         return self._planned_attempt_number > 0 or state.attempt_number == 0
 
     def _is_blocked_by_readers(self, clearing: bool) -> bool:
@@ -192,8 +276,7 @@ class Claim:
         checker = self._driver.plan.drift_checker
         self._entry.drift = checker.drift(self._node, state, checker.spec(self._node, self._read_inputs()))
         reason = f"finished by {state.result.provenance.get('who', 'somebody else')}"
-        if self._entry.drift and self._driver.strict:
-            return self._settle("failed", f"{reason}, with drift, which --strict forbids")
+        self._entry.redo, self._entry.accept = "", False  # This is not the output that the user has decided about.
         return self._settle("cached", reason)
 
     def _read_inputs(self) -> dict[str, State | None]:

@@ -1,21 +1,25 @@
 """Record what the user has decided about steps: to accept them, adopt them, redo them, or branch from them."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 
 from executor.graph import Node
 from executor.planning.drift import vouched_for
-from executor.planning.plan import Entry, Plan
+from executor.planning.entry import Entry
+from executor.planning.plan import Plan
 from executor.records.keep_requests import request_keeping
 from executor.records.outputs import own_files
-from executor.records.results import recall, remember
+from executor.records.results import remember
 from executor.records.state import Result, State, new_id, update_state
 from executor.search import DeferredStep
 from executor.step import ExecutorStep
 from infra import InputError, machine
 from infra.storage import read_each
+
+_COMPLETED = ("recorded", "code", "details", "reads", "orders", "omitted")
 
 
 def record_acceptances(plan: Plan, entries: Iterable[Entry]) -> None:
@@ -37,35 +41,35 @@ def accept_remade_inputs(plan: Plan, drifted: Iterable[Entry]) -> None:
     """Extend --accept to drift from inputs that this run remade, but not to what other runs changed meanwhile."""
     remade = {node.key for node, entry in plan.entries.items() if entry.state == "done"}
     for entry in drifted:
-        entry.accept = entry.accept and all(change.field in remade for change in plan.drift(entry))
+        is_accepted = entry.accept or plan.selection.accept_drifted
+        entry.accept = is_accepted and all(change.field in remade for change in plan.drift(entry))
         if entry.accept:
             _store_acceptance(plan, entry)
 
 
 def complete_old_records(plan: Plan) -> None:
-    """Fill in what format 1 records lack with the current values, so that later changes to those show as drift."""
+    """Record a cached step anew if its spec lacks some of today's fields, so that later changes to those are drift."""
 
     def complete(entry: Entry, state: State | None) -> State | None:
         if not state or not entry.stored or state.result != entry.stored.result:
             return None
         now = plan.spec(entry.node)
         for spec, vouched in zip([state.spec, *state.accepted], vouched_for(state), strict=False):
-            if spec and spec.details is None and not plan.drift_checker.differences(entry.node, vouched, now):
-                spec.details, spec.reads = now.details, now.reads
+            if spec and spec.omitted is None and not plan.drift_checker.differences(entry.node, vouched, now):
+                vars(spec).update({name: getattr(now, name) for name in _COMPLETED})
         return state
 
     def update(path: str) -> None:
-        entry, state = old[path], old[path].stored
-        if not entry.drift and (entry.node.reach.details or entry.node.reach.reads):
-            state = update_state(path, partial(complete, entry))
-        if state and not recall(plan.graph.prefix, entry.node.key):
+        entry = old[path]
+        if state := update_state(path, partial(complete, entry)):
+            entry.stored = plan.states[path] = state
             remember(plan.graph.prefix, entry.node.key, state)
 
     old = {
         node.path: entry
         for node, entry in plan.entries.items()
-        if entry.state == "cached" and entry.stored and (specs := vouched_for(entry.stored))
-        if all(spec.details is None for spec in specs)
+        if entry.state == "cached" and not entry.drift and entry.stored and (specs := vouched_for(entry.stored))
+        if all(spec.omitted is None for spec in specs)
     }
     with contextlib.suppress(OSError):  # Cached steps must work on a read-only prefix too.
         read_each(update, old)
@@ -74,13 +78,13 @@ def complete_old_records(plan: Plan) -> None:
 def record_forces(entries: Iterable[Entry]) -> None:
     """Mark the results to redo before work starts, so that an interrupted run leaves no dependent looking current."""
 
-    def mark(result_id: str, state: State | None) -> State | None:
-        if not (state and state.result and state.result.id == result_id):
+    def mark(entry: Entry, state: State | None) -> State | None:
+        if not (state and state.result and entry.stored and state.result == entry.stored.result):
             return None
-        state.forced = True
+        state.forced, state.only_if_changed = True, entry.only_if_changed
         return state
 
-    results = {}
+    results: dict[str, Entry] = {}
     for entry in entries:
         if entry.to_run and entry.redo and (stored := entry.stored):
             if stored.pinned and (stored.result or stored.checkpoint):
@@ -88,8 +92,20 @@ def record_forces(entries: Iterable[Entry]) -> None:
                     f"{entry.node.name} is pinned; to redo it, first run: stepstone pin --remove {entry.node.key}"
                 )
             if stored.result:
-                results[entry.node.path] = stored.result.id
+                results.setdefault(entry.node.path, entry)
     read_each(lambda path: update_state(path, partial(mark, results[path])), results)
+
+
+def withdraw_force(entry: Entry) -> None:
+    """Take back the mark on a result whose inputs have come out the same."""
+
+    def unmark(state: State | None) -> State | None:
+        if not (state and state.only_if_changed and entry.stored and state.result == entry.stored.result):
+            return None
+        state.forced = state.only_if_changed = False
+        return state
+
+    entry.stored = update_state(entry.node.path, unmark) or entry.stored
 
 
 def record_keep_requests(plan: Plan, entries: Iterable[Entry]) -> None:
@@ -127,6 +143,7 @@ def _store_acceptance(plan: Plan, entry: Entry) -> None:
 
 def _accepted_state(plan: Plan, entry: Entry, state: State | None) -> State | None:
     node, seen, spec = entry.node, entry.stored, plan.spec(entry.node)
+    spec = plan.drift_checker.with_observed(node, seen, spec) if seen else spec
     if entry in plan.orphaned:
         if state and state.has_record:
             return None
@@ -139,13 +156,26 @@ def _accepted_state(plan: Plan, entry: Entry, state: State | None) -> State | No
             state.removed, state.removed_id, state.accepted = seen.removed, seen.removed_id, seen.accepted
         if (state.result, state.spec, state.removed) != (seen.result, seen.spec, seen.removed):
             return None  # The step was redone since planning, so this is not the output that the user accepted.
+        if state.result and (lost := {change.field for change in entry.drift if change.kind == "damage"}):
+            _accept_files_as_they_are(node.path, state.result, lost)
         if state.spec or state.removed:
             state.accepted.append(spec)
         else:
             state.name, state.digest, state.spec, state.updated = node.name, node.digest, spec, time.time()
-        state.forced = False
+        state.forced = state.only_if_changed = False
         return state
     if state and (state.holder or state.result):
         return None
     result = Result(new_id(), "success", 0, time.time(), own_files(node.path), {"adopted": f"by {machine.whoami()}"})
     return State(node.name, node.digest, updated=time.time(), spec=spec, result=result, key=node.key)
+
+
+def _accept_files_as_they_are(path: str, result: Result, lost: set[str]) -> None:
+    """The steps that were made from the whole result stay cached."""
+    present = {
+        name: size for name, size in own_files(path).items() if name in lost and not os.path.islink(f"{path}/{name}")
+    }
+    result.content = result.content_id
+    result.outputs = {name: size for name, size in result.outputs.items() if name not in lost} | present
+    result.checksums = {name: each for name, each in result.checksums.items() if name not in lost}
+    result.checks_itself = False

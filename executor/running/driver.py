@@ -4,7 +4,6 @@ import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from executor.backends import Backend
 from executor.display.progress import Reporter
@@ -12,7 +11,7 @@ from executor.graph import Node
 from executor.identity.modules import ModuleSource
 from executor.planning.plan import Plan
 from executor.running.calls import Call
-from executor.running.provenance import read_provenance
+from executor.running.provenance import Provenance
 from infra.storage.sharing import current_umask
 
 
@@ -23,7 +22,6 @@ class Driver:
     reporter: Reporter
     calls: dict[Node, Call]
     sources: dict[str, ModuleSource]
-    strict: bool = False
     rerun_failed: bool = True
     is_debugged: Callable[[str], bool] = lambda name: False
     umask: int = field(default_factory=current_umask)
@@ -31,5 +29,5 @@ class Driver:
     aborting: threading.Event = field(default_factory=threading.Event)  # Steps should exit at once.
 
     @functools.cached_property
-    def provenance(self) -> dict[str, Any]:
-        return read_provenance(self.plan.graph.prefix, self.plan.mask, [each.file for each in self.sources.values()])
+    def provenance(self) -> Provenance:
+        return Provenance(self.plan.graph.prefix, self.plan.mask, [each.file for each in self.sources.values()])

@@ -13,8 +13,10 @@ from executor.backends.local import LocalBackend
 from executor.display.progress import Reporter
 from executor.flags import Flags
 from executor.graph import Node
-from executor.planning.plan import Entry, Plan
+from executor.planning.entry import Entry
+from executor.planning.plan import Plan
 from executor.planning.selection import Patterns
+from executor.planning.staleness import hold_back
 from executor.planning.why import explain
 from executor.records import layout
 from executor.records.lease import lease_seconds
@@ -24,7 +26,6 @@ from executor.running.driver import Driver
 from executor.running.gang import notice_seconds
 from executor.running.preflight import check_hardware, check_inputs, check_regions
 from executor.running.scheduler import Scheduler
-from infra import InputError
 from infra.storage import probe
 
 _NO_COMMIT_IN_RAY_JOB = (
@@ -46,14 +47,16 @@ def run_plan(plan: Plan, flags: Flags, record_run: Callable[[], None]) -> bool:
         record_run()
         with _open_reporter(len(calls), is_plain=bool(flags.debug_steps)) as reporter:
             debugged = Patterns("--debug", flags.debug_steps)
-            driver = Driver(plan, backend, reporter, calls, sources, flags.strict, flags.force_run_failed, debugged)
+            driver = Driver(plan, backend, reporter, calls, sources, flags.force_run_failed, debugged)
             # The provenance is read now, before anybody edits or commits.
-            if not driver.provenance["git_commit"] and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+            if not driver.provenance.commit and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
                 reporter.say(_NO_COMMIT_IN_RAY_JOB)
             with _stop_on_signals(driver):
                 Scheduler(driver, flags.max_concurrent).run(lambda: _extend_plan(driver, record_run))
     with contextlib.suppress(OSError):  # If this fails, the next plan checks for drift anyway.
-        accept_remade_inputs(plan, plan.judge_again())
+        accept_remade_inputs(plan, drifted := plan.judge_again())
+        for entry in plan.entries.values() if drifted else ():
+            hold_back(plan.entries, entry)
     return driver.stopping.is_set()
 
 
@@ -78,8 +81,6 @@ def _extend_plan(driver: Driver, record_run: Callable[[], None]) -> list[Entry]:
     try:
         if entries := plan.grow():
             explain(plan, entries)
-            if driver.strict and any(entry.drift and not entry.accept for entry in entries):
-                raise InputError("a search has come to a step with drift, which --strict forbids")
             driver.calls |= (calls := _pack_calls(plan, entries))
             _preflight(list(calls), driver.backend)
             record_acceptances(plan, entries)

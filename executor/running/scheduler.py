@@ -10,7 +10,7 @@ from typing import Any
 
 from executor.backends import Host, Ticket
 from executor.graph import Node
-from executor.planning.plan import Entry
+from executor.planning.entry import Entry
 from executor.running.claim import Again, Busy, Claim, NextMove, Settled
 from executor.running.driver import Driver
 from executor.threads import in_background
@@ -49,7 +49,7 @@ class Scheduler:
 
     def _admit(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            if entry.to_run:
+            if entry.to_run or entry.awaits_inputs:
                 self._claims[entry.node] = Claim(self._driver, entry)
                 self._enqueue(entry.node, [other for other in entry.node.needs if other in self._claims])
 
@@ -58,6 +58,12 @@ class Scheduler:
         for other in blockers:
             self._dependents[other].append(node)
         if not blockers:
+            self._make_ready(node)
+
+    def _make_ready(self, node: Node) -> None:
+        if self._claims[node].may_stay_cached:
+            self._in_thread(node, self._claims[node].judge)
+        else:
             self._ready[node.resources].append(node)
 
     def _launch(self) -> None:
@@ -89,20 +95,22 @@ class Scheduler:
         in_background(run)
 
     def _apply_move(self, node: Node, move: NextMove) -> None:
+        entry = self._entries[node]
         if isinstance(move, Busy):
             self._in_thread(node, self._claims[node].wait)
         elif isinstance(move, Again):
             self._retry(node, move.missing)
-        elif self._entries[node].state == "failed" or (
-            self._entries[node].was_stopped and not self._driver.stopping.is_set()
-        ):
+        elif entry.state in ("failed", "blocked") or entry.stale_source:
             self._block(node, node)
-        elif self._entries[node].state in ("done", "cached"):
+        elif entry.was_stopped:
+            if not self._driver.stopping.is_set():
+                self._block(node, node)
+        elif not entry.to_run:
             del self._claims[node]
             for dependent in self._dependents.pop(node, []):
                 self._blockers[dependent].discard(node)
                 if not self._blockers[dependent] and dependent in self._claims:
-                    self._ready[dependent.resources].append(dependent)
+                    self._make_ready(dependent)
 
     def _retry(self, node: Node, missing: list[Node]) -> None:
         """Queue a step again after its missing inputs, which somebody else forced or cleaned up after planning."""
@@ -120,6 +128,7 @@ class Scheduler:
             if other not in self._claims:
                 entry = self._entries[other]
                 entry.state, entry.reason, entry.redo = "todo", "its output went away during this run", ""
+                entry.drift = []
                 if refusal := self._driver.backend.refusal(other.resources):
                     entry.state, entry.reason = (
                         "failed",
@@ -132,12 +141,16 @@ class Scheduler:
         self._enqueue(node, missing)
 
     def _block(self, first: Node, cause: Node) -> None:
-        pending, what = [first], "was stopped" if self._entries[cause].was_stopped else "failed"
+        pending, culprit = [first], self._entries[cause]
+        failure = f"{cause.name} {'was stopped' if culprit.was_stopped else 'failed'}"
+        reason = culprit.reason if culprit.state == "blocked" else failure
         while pending:
             if self._claims.pop(node := pending.pop(), None):
-                if node is not cause:
-                    entry = self._entries[node]
-                    entry.state, entry.reason, entry.hints = "blocked", f"{cause.name} {what}", []
+                entry = self._entries[node]
+                if node is not cause and (source := culprit.stale_source):
+                    entry.block(source)
+                elif node is not cause and entry.state != "unneeded":
+                    entry.state, entry.reason, entry.hints = "blocked", reason, []
                 pending += self._dependents.pop(node, [])
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from executor.backends import Backend, Host, Ticket
-from executor.process.messages import Event, Gathered, Kill, Output, Progress, Spread, WorkerJob
+from executor.process.messages import Event, Gathered, Kill, Output, Progress, Spread, Used, WorkerJob
 from executor.running.gang import Gang, Send
 from infra import InputError, ResourceConfig
 
@@ -22,11 +22,12 @@ class TaskPool:
         job: WorkerJob,
         backend: Backend,
         resources: ResourceConfig,
-        show: Callable[[Output | Progress], None],
+        show: Callable[[Output | Progress | Used], None],
         max_preemptions: int,
+        confirm_lease: Callable[[], None],
     ) -> None:
         self._request, self._job, self._backend, self._resources, self._show = request, job, backend, resources, show
-        self._preemptions_left = max_preemptions
+        self._preemptions_left, self._confirm_lease = max_preemptions, confirm_lease
         self._queue = deque(range(len(request.calls)))
         self._values: dict[int, bytes] = {}
         self._error: Exception | None = None
@@ -65,6 +66,8 @@ class TaskPool:
         def guarded() -> None:
             try:
                 work(place)
+            except InputError as error:
+                self._fail(error)
             except Exception as error:
                 self._fail(RuntimeError(f"cannot run tasks: {error}"))
 
@@ -96,7 +99,10 @@ class TaskPool:
         def handle(rank: int, event: Event, send: Send) -> None:
             if isinstance(event, Output):
                 self._show(Output(f"[task {index}] {event.line}"))
+            elif isinstance(event, Used):
+                self._show(event)
 
+        self._confirm_lease()
         job = dataclasses.replace(self._job, call=self._request.calls[index], is_task=True)
         ended = Gang([host], handle, lambda: Kill() if self._finished.is_set() else None).run(job)
         if ended.how == "done":

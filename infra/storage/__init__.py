@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import IO, Any, TypeVar
 
@@ -53,6 +54,7 @@ def open_file(url: str, mode: str = "r") -> IO[Any]:
         return open(path, mode, **options)
     if is_in_bucket(url):
         store_for(url)  # It says what to install if the client is missing.
+        sys.audit("stepstone.open", url, mode)  # A worker notes what its step opens.
     import fsspec
 
     # fsspec reads "::" as a chain of file systems. In a bucket it is part of a name.

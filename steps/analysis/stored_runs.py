@@ -15,6 +15,7 @@ from executor.identity.values import ROOT
 from executor.records.layout import path_of
 from executor.records.state import StepSpec, read_state
 from executor.upkeep.inventory import Inventory, Stored
+from executor.upkeep.stored_drift import stored_drift
 from infra import IdentityConfig, InputError
 from infra.fields import ADDED
 from infra.storage import read_each, store_for
@@ -37,6 +38,7 @@ class Run(dict[str, Any]):
         config: Its values by dotted name, such as "optimizer.learning_rate". A dataclass gives its class's name.
         metrics: The rows of its `metrics.jsonl`, as far as it has got.
         result: The content of its `result.json`, or None if it has not finished.
+        drift: Why it is out of date: an input was replaced, or the latest run of its experiment found drift.
     """
 
     def __getattr__(self, name: str) -> Any:
@@ -48,7 +50,8 @@ class Run(dict[str, Any]):
         return self["path"]
 
     def __repr__(self) -> str:
-        return f"<Run {self['path']}: {self['state']}, {len(self['metrics']):,} rows>"
+        state = self["state"] + (", drifted" if self.get("drift") else "")
+        return f"<Run {self['path']}: {state}, {len(self['metrics']):,} rows>"
 
 
 def load_runs(prefix: str | os.PathLike | None = None, pattern: str | None = None) -> list[Run]:
@@ -67,7 +70,10 @@ def load_runs(prefix: str | os.PathLike | None = None, pattern: str | None = Non
     matches = {step.path for step in inventory.matching(pattern)}
     matches |= {step.path for step in inventory.steps if re.search(pattern or "", names.get(step.key, step.key))}
     steps = {step.path: step for step in inventory.steps if step.path in matches and _is_run(step.state.spec)}
+    drift = stored_drift(inventory)
     runs = read_each(lambda path: _read_run(steps[path], names.get(steps[path].key)), steps)
+    for path, run in runs.items():
+        run["drift"] = drift.get(steps[path].key, [])
     return sorted(runs.values(), key=lambda run: run.name)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from executor.display.table import columns
 from executor.exits import OK
+from executor.identity.observed import shown_name
 from executor.planning.changes import changes, without_detail
 from executor.records.activity import read_activity
 from executor.records.diffs import read_diff
@@ -18,8 +19,8 @@ from executor.records.outputs import own_files
 from executor.records.returned import read_value
 from executor.records.state import StepSpec
 from executor.records.status import all_endings, attempts_at, seconds_spent
-from executor.secrets import without_secrets
 from executor.upkeep.inventory import Inventory, Stored
+from executor.upkeep.stored_drift import stored_drift
 from infra import InputError
 from infra.storage import read_each
 from infra.units import format_bytes, format_seconds
@@ -30,8 +31,9 @@ _PROVENANCE = ("who", "adopted", "python", "packages")
 
 
 def ls(arguments: argparse.Namespace, report: Report) -> int:
-    steps = {step.path: step for step in open_inventory(arguments).matching(arguments.pattern)}
-    report["steps"] = list(read_each(lambda path: _overview(steps[path]), steps).values())
+    inventory = open_inventory(arguments)
+    steps, drift = {step.path: step for step in inventory.matching(arguments.pattern)}, stored_drift(inventory)
+    report["steps"] = list(read_each(lambda path: _overview(steps[path], drift), steps).values())
     rows = [
         (
             _state_text(row),
@@ -51,12 +53,13 @@ def show(arguments: argparse.Namespace, report: Report) -> int:
     inventory = open_inventory(arguments)
     step = inventory.find(arguments.step)
     state, spec = step.state, _spec(step)
-    report |= _overview(step) | {
+    report |= _overview(step, stored_drift(inventory)) | {
         "digest": state.digest,
         "version": spec.version,
-        "config": {kind: _without_secrets(getattr(spec, kind)) for kind in ("identity", "recorded", "runtime")},
-        "code": {name: without_secrets(source) for name, source in spec.code.items()},
-        "reads": _without_secrets(spec.reads or {}),
+        "config": {kind: getattr(spec, kind) for kind in ("identity", "recorded", "runtime")},
+        "code": spec.code,
+        "reads": spec.reads or {},
+        "used": spec.observed,
         "uncommitted_edits": sorted(spec.edits),
         "lineage": _lineage(inventory, step),
         "used_by": [other.key for other in inventory.steps if other.state.spec and step.key in other.state.spec.inputs],
@@ -91,7 +94,7 @@ def diff(arguments: argparse.Namespace, report: Report) -> int:
     return OK
 
 
-def _overview(step: Stored) -> dict[str, Any]:
+def _overview(step: Stored, drift: dict[str, list[str]]) -> dict[str, Any]:
     state = step.state
     sizes = state.result.outputs if state.result else own_files(step.path)
     activity = read_activity(step.path, state) if step.status == "running" else None
@@ -103,16 +106,13 @@ def _overview(step: Stored) -> dict[str, Any]:
         "bytes": sum(sizes.values()),
         "holder": f"{state.holder.who}, pid {state.holder.pid}" if state.holder and step.status == "running" else None,
         "pinned": state.pinned,
+        "drift": drift.get(step.key, []),
         "progress": activity and {**vars(activity), "summary": str(activity)},
     }
 
 
 def _state_text(overview: Report) -> str:
-    return f"{overview['state']}, pinned" if overview["pinned"] else overview["state"]
-
-
-def _without_secrets(values: dict[str, str]) -> dict[str, str]:
-    return {name: without_secrets(f"{name} = {text}").partition(" = ")[2] for name, text in values.items()}
+    return ", ".join([overview["state"], *["drifted"] * bool(overview["drift"]), *["pinned"] * overview["pinned"]])
 
 
 def _spec(step: Stored) -> StepSpec:
@@ -127,7 +127,8 @@ def _lineage(inventory: Inventory, step: Stored) -> list[dict[str, Any]]:
         for key, result_id in _spec(user).inputs.items():
             if key not in found:
                 now = by_key[key].state.result if key in by_key else None
-                since = "gone" if now is None else "unchanged" if now.id == result_id else "changed"
+                is_same = now and result_id in (now.content_id, by_key[key].state.checkpoints_id)
+                since = "gone" if now is None else "unchanged" if is_same else "changed"
                 found[key] = {"path": key, "input_of": user.key, "consumed": result_id, "since": since}
                 users += [by_key[key]] if key in by_key else []
     return list(found.values())
@@ -143,11 +144,16 @@ def _detail_lines(step: Stored, report: Report) -> Iterator[str]:
         facts |= {"returned": json.dumps(report["value"], ensure_ascii=False)[:200]} if result.has_value else {}
         facts |= {name: _one_line(result.provenance[name]) for name in _PROVENANCE if name in result.provenance}
     yield from columns([(name.replace("_", " "), str(value)) for name, value in facts.items()])
-    sections = {f"{kind} values": sorted(values.items()) for kind, values in report["config"].items()}
+    sections: dict[str, list[Any]] = {"drift": [(text,) for text in report["drift"]]}
+    sections |= {f"{kind} values": sorted(values.items()) for kind, values in report["config"].items()}
     sections["lineage"] = [(each["path"], each["since"]) for each in report["lineage"]]
     sections["used by"] = [(key,) for key in report["used_by"]]
     sections["code"] = [(", ".join(report["code"]),)] if report["code"] else []
     sections["globals that it reads"] = sorted(report["reads"].items())
+    sections["what it used as it ran"] = [
+        (key.partition(" ")[0], shown_name(key), text.partition(" @")[0])
+        for key, text in sorted(report["used"].items())
+    ]
     sections["uncommitted edits to Stepstone"] = [(name,) for name in report["uncommitted_edits"]]
     sections["attempts"] = [
         (str(ending.attempt_number), ending.cause, ending.detail) for ending in all_endings(step.path, state)
@@ -170,20 +176,24 @@ def _how_to_repeat(prefix: str, provenance: dict[str, Any]) -> dict[str, Any] | 
         "commit": provenance.get("git_commit"),
         "is_dirty": provenance.get("git_dirty"),
         "diff": read_diff(prefix, digest) if (digest := provenance.get("git_diff")) else None,
+        "other_edits": provenance.get("other_edits", []),
     }
 
 
 def _without_decisions(arguments: list[str]) -> list[str]:
     """Leave out the flags that would redo, accept or debug steps on a colleague's behalf."""
     pairs = zip(["", *arguments], arguments, strict=False)
-    return [each for before, each in pairs if before not in _DECISIONS and each.partition("=")[0] not in _DECISIONS]
+    kept = [each for before, each in pairs if before not in _DECISIONS and each.partition("=")[0] not in _DECISIONS]
+    return [each for each in kept if each not in ("--force-drifted", "--accept-drifted")]
 
 
 def _commands_to_repeat(repeat: dict[str, Any]) -> Iterator[str]:
     yield f"git checkout {repeat['commit']}" if repeat["commit"] else "# Its code was in no git repository."
     if repeat["diff"]:
         yield "git apply SAVED_DIFF   # The diff below, which has had its secrets removed."
-    elif repeat["is_dirty"]:
+    if repeat["other_edits"]:
+        yield f"# Edits to other files were not stored: {', '.join(repeat['other_edits'])}"
+    elif repeat["is_dirty"] and not repeat["diff"]:
         yield "# It had uncommitted edits, which were not stored."
     if repeat["folder"] not in (None, "."):
         yield shlex.join(["cd", repeat["folder"]])

@@ -34,6 +34,7 @@ def read_arms(prefix: str, steps: list[dict[str, Any]], specs: dict[str, StepSpe
     for step, label, url, config in zip(runs, _labels(runs), urls, configs, strict=True):
         group = groups.setdefault((re.sub(r"-seed\d+$", "", step["name"]), *_without_seed(config).items()), len(groups))
         about = {"key": step["key"], "label": label, "state": step["state"], "group": group, "config": config}
+        about["is_stale"] = bool(step["drift"] or step["stale_input"])
         tokenizer = next(filter(None, map(tokenizer_of, [step["key"], *_data_inputs(specs[step["key"]])])), None)
         arms.append(about | {"size": step["work"]["training"], "tokenizer": tokenizer} | curves[url])
     return arms

@@ -18,7 +18,7 @@ def gather(prefix: str, run: dict[str, Any]) -> dict[str, Any]:
     stored = [Stored(node.key, node.path, entry.stored) for node, entry in plan.entries.items() if entry.stored]
     arms = read_arms(prefix, steps, {each.key: each.state.spec for each in stored if each.state.spec})
     trained = {arm["key"] for arm in arms}
-    current = {node.key for node, entry in plan.entries.items() if entry.state == "cached"}  # Others are to be redone.
+    current = {node.key for node, entry in plan.entries.items() if entry.state == "cached" and not entry.stale_source}
     others = [each for each in reversed(stored) if each.key in current and each.key not in trained]
     return {
         **{name: run[name] for name in ("script", "arguments", "description", "who")},

@@ -16,7 +16,7 @@ function section(title, controls, ...children) {
   return html("section", { id: title.toLowerCase().replaceAll(" ", "-") }, head, children);
 }
 
-const armName = (arm) => [html("span", { class: "swatch", style: `background: ${colourOf(arm.group)}` }), arm.label];
+const armName = (arm) => [html("span", { class: "swatch", style: `background: ${colourOf(arm.group)}` }), arm.label, arm.is_stale && [" ", pill("drift", "drifted")]];
 
 const legend = html("div", { class: "row legend" });
 const showLegend = () => legend.replaceChildren(...content.arms.filter((arm) => curves.shown.has(arm)).map((arm) => html("span", {}, armName(arm))));
@@ -30,6 +30,7 @@ function warnings() {
     ["resume", "Stopped before the end", (step) => step.state === "resume"],
     ["diverged", "Diverged", (step) => step.state === "diverged"],
     ["drift", "Would now be made differently", (step) => step.drift?.length],
+    ["drift", "Is not used, since an input has drifted", (step) => step.stale_input],
     ["drift", "Depends on something that is not tracked", (step) => step.untracked?.length],
     ["drift", "Has a warning in the plan", (step) => step.warnings?.length],
   ].map(([state, text, test]) => content.steps.some(test) && say(state, `${text}: ${some(content.steps.filter(test))}`));

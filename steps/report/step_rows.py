@@ -6,7 +6,7 @@ from typing import Any
 from executor.display.plan_table import work_lines
 from executor.display.summary import describe_hours
 from executor.planning.costs import hours_left
-from executor.planning.plan import Entry
+from executor.planning.entry import Entry
 from executor.planning.replanning import StoredPlan
 from executor.records.activity import read_activity
 from executor.records.layout import stored_fields
@@ -28,6 +28,7 @@ def step_rows(plan: StoredPlan, run: dict[str, Any]) -> list[Row]:
         if entry := entries.get(step["key"]):
             row = step | _verdict(plan, entry, step, run["time"]) | _attempts(entry)
             row["drift"] = [str(change) for change in entry.drift] if "snapshot" in run else step["drift"]
+            row["stale_input"] = entry.stale_input and entry.stale_input.node.name
             row["figures"] = list(work_lines(step["work"] | {"warnings": []}, is_brief=True))
             row["warnings"] = step["work"].get("warnings", [])
         elif winner := rows.get(step.get("search", {}).get("winner")):

@@ -16,6 +16,7 @@ from steps.config.run import TrainConfig
 from steps.formats.cache_description import CacheDescription, check_separators, check_vocabulary, read_description
 from steps.formats.checkpoint_files import check_location
 from steps.formats.model_families import check_weights_suit
+from steps.formats.outdated_scores import only_touch_evaluation
 from steps.formats.run_result import RunResult, read_result
 from steps.planner import Estimate
 from steps.planner.hardware import GIB
@@ -40,6 +41,8 @@ def hooks_for(config: TrainConfig) -> Hooks[TrainConfig]:
         starts_from=unless_overridden(starts_from),
         advise=unless_overridden(advise),
         compile_work=compile_work,
+        carries_on_despite=lambda config, fields: only_touch_evaluation(fields),
+        reads_checkpoints_of=starts_from,
     )
 
 

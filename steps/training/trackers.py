@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from executor.secrets import scrubbed, scrubbed_value
 from infra import InputError
 from infra.errors import require_choice, require_int, require_type
 from infra.storage import store_for
@@ -145,4 +146,13 @@ def _config_as_json(run: TrackedRun) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         return vars(value) if dataclasses.is_dataclass(value) else str(value)
 
-    return json.loads(json.dumps(dataclasses.replace(run.config, tracker=None), default=plain))
+    settings = json.loads(json.dumps(dataclasses.replace(run.config, tracker=None), default=plain))
+    return _without_secrets("", settings)
+
+
+def _without_secrets(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {scrubbed(key): _without_secrets(key, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(name, item) for item in value]
+    return scrubbed_value(name, value) if isinstance(value, str) else value

@@ -1,9 +1,10 @@
 """The training loop."""
 
+import json
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
 import jax
@@ -18,7 +19,7 @@ from steps.core.loop.cadence import Cadence
 from steps.core.loop.checkpoints import Checkpoints, Saved
 from steps.core.loop.fitting import trainer_that_fits
 from steps.core.loop.held_out import HeldOutSets
-from steps.core.loop.metrics_log import MetricsLog, Row
+from steps.core.loop.metrics_log import MetricsLog, Row, to_json
 from steps.core.loop.monitor import Diverged, Monitor
 from steps.core.loop.starting_point import starting_point
 from steps.core.model.inputs import Batch
@@ -26,7 +27,8 @@ from steps.formats.cache_description import check_separators
 from steps.formats.chat_template import INITIAL_MODEL, read_chat_format, write_chat_format
 from steps.formats.conversations import describe_losses
 from steps.formats.model_settings import keep_initial_model
-from steps.formats.run_result import HeldOutText, Outcome, RunResult, TrainingSize, write_result
+from steps.formats.outdated_scores import without_outdated_scores
+from steps.formats.run_result import HeldOutText, Outcome, RunResult, TrainingSize, read_result, write_result
 from steps.formats.token_reader import check_caches
 from steps.formats.tokenizer_files import TOKENIZER_FILES
 from steps.planner.run_layout import describe_layout
@@ -43,10 +45,14 @@ class Control:
     progress: Callable[[int, Row], None] = lambda step, row: None
     steps_to_keep: Callable[[], set[int]] = set  # The steps that other runs start from.
     doing: Callable[[str], None] = lambda what: None
+    # The settings of the evaluation that have changed, each with the last step that was scored before it did.
+    changed: dict[str, int] = field(default_factory=dict)
 
 
 def train(config: TrainConfig, control: Control) -> Outcome | Literal["stopped"]:
     """Train from the newest checkpoint, or from the start. A run that is stopped has saved a checkpoint."""
+    if control.changed and (earlier := read_result(config.output_path)) and earlier.outcome == "diverged":
+        return _update_diverged(config, earlier, control.changed)
     run = _Run(config, control)
     try:
         outcome = run.loop()
@@ -57,6 +63,22 @@ def train(config: TrainConfig, control: Control) -> Outcome | Literal["stopped"]
         run.write_result(outcome)
     wait_for_all_hosts()
     return outcome
+
+
+def _update_diverged(config: TrainConfig, result: RunResult, changed: dict[str, int]) -> Outcome:
+    """A run that has diverged has no weights to score again."""
+    if jax.process_index() == 0:
+        store, url = store_for(config.output_path), f"{config.output_path}/metrics.jsonl"
+        store.write(url, without_outdated_scores(store.read(url) or b"", dict.fromkeys(changed, result.step)))
+        metrics = {name: value for name, value in result.metrics.items() if not name.startswith("eval")}
+        write_result(replace(result, held_out=_held_out_text(config), metrics=metrics))
+    wait_for_all_hosts()
+    return result.outcome
+
+
+def _held_out_text(config: TrainConfig) -> HeldOutText:
+    sets = {name: label_of(tokens) for name, tokens in config.data.validation.items()}
+    return HeldOutText(sets, config.eval_sequences, config.model.max_seq_len, config.overlap)
 
 
 class _Run:
@@ -86,7 +108,10 @@ class _Run:
         self.first_step, self.state = start.step + 1, start.state
         self.data.carry_on(start.step, start.drawn)
 
-        self.log = MetricsLog(config, start.metrics, writes=jax.process_index() == 0)
+        metrics = without_outdated_scores(start.metrics, control.changed) if control.changed else start.metrics
+        if control.changed and start.step == config.steps:
+            metrics = self._scored_again(metrics)
+        self.log = MetricsLog(config, metrics, writes=jax.process_index() == 0)
         self.cadence = Cadence(config, control.steps_to_keep)
         self.monitor = Monitor(self.trainer, self.log, control.progress)
         self.is_tracing = False
@@ -128,7 +153,6 @@ class _Run:
         folders = [cache.path for cache in self.data.caches.values()] + ([config.branch.run] if config.branch else [])
         if chat := next(filter(None, map(read_chat_format, folders)), None):
             write_chat_format(config.output_path, chat)
-        sets = {name: label_of(tokens) for name, tokens in config.data.validation.items()}
         result = RunResult(
             folder=config.output_path,
             outcome=outcome,
@@ -136,7 +160,7 @@ class _Run:
             metrics=metrics,
             size=TrainingSize(**config.figures),
             seed=config.seed,
-            held_out=HeldOutText(sets, config.eval_sequences, config.model.max_seq_len, config.overlap),
+            held_out=_held_out_text(config),
             tokenizer_digest=self.first_cache.vocabulary.tokenizer_digest,
             checkpoint_names=self.checkpoints.kept,
             model_fields={each.name: getattr(config.model.stock, each.name) for each in fields(ModelConfig)},
@@ -174,6 +198,13 @@ class _Run:
         if settings.eval_ema and self.state.average is not None:
             metrics |= self.held_out.evaluate(model.with_weights(self.state.average), "eval_ema")
         return metrics
+
+    def _scored_again(self, metrics: bytes) -> bytes:
+        """Give the last row of a finished run the scores that its present settings ask for."""
+        self.control.doing("scoring its final weights again")
+        *earlier, last = metrics.splitlines(keepends=True)
+        row = {name: value for name, value in json.loads(last).items() if not name.startswith(("eval/", "eval_ema/"))}
+        return b"".join(earlier) + json.dumps(to_json(row | self._evaluate())).encode() + b"\n"
 
     def _save(self, step: int) -> None:
         self.cadence.read_keep_requests()
