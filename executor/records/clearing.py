@@ -16,7 +16,7 @@ def begin_clearing(state: State, reason: str, *, keep: bool = True) -> None:
     """Mark a state for clearing. Once it is written, the step is no longer cached, though its files are still there."""
     aside = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{new_id()[:8]}" if keep else None
     stored = layout.stored_fields(state)
-    former = {name: stored[name] for name in ("recipe", "accepted", "checkpoint", "result") if keep}
+    former = {name: stored[name] for name in ("recipe", "accepted", "checkpoint", "result", "found_files") if keep}
     state.clearing = state.clearing or Clearing(aside, reason, former)
     if state.result and not keep:
         state.removed, state.removed_id = state.spec, state.result.id

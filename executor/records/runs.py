@@ -21,7 +21,10 @@ _calls = itertools.count()  # A script may call `executor_main` more than once.
 
 
 class RunRecord:
-    """The record of a run. It replaces that of the last run of the same experiment by the same user."""
+    """The record of a run. It replaces that of the last run of the same experiment by the same user.
+
+    Its `history` keeps the keys that the replaced records referred to, so that clean-up knows when each was last used.
+    """
 
     def __init__(self, prefix: str, identity: list[Any], about: dict[str, Any]) -> None:
         experiment = {**_ID_SCHEME, "experiment": [machine.whoami(), *identity]}
@@ -51,33 +54,37 @@ class RunRecord:
     def write(self, steps: list[dict[str, Any]], snapshot: dict[str, Any], *, is_whole: bool) -> None:
         """Store the record. Unless `is_whole`, also list the last run's steps: an undecided search may need them."""
         url = _url(self._prefix, self.content["id"])
-        former: dict[str, Any] = {"steps": [], "earlier": []}
-        if data := store_for(url).read(url):
-            with contextlib.suppress(InputError):
-                former = _decode(data, url)
-        packed = zlib.compress(layout.encode(snapshot), 1)
-        self.content |= {
-            "time": time.time(),
-            "steps": steps,
-            "earlier": [] if is_whole else sorted(referenced_by(former)),
-            "snapshot": base64.b64encode(packed).decode(),
-        }
-        store_for(url).write(url, layout.encode(self.content))
+        store = store_for(url)
+        self.content |= {"steps": steps, "snapshot": _pack(snapshot)}
+        while True:  # Another variant of the experiment may be writing too, and its keys must not be lost.
+            data, version = store.read_versioned(url) or (None, None)
+            former: dict[str, Any] = {"steps": [], "earlier": []}
+            if data:
+                with contextlib.suppress(InputError):
+                    former = _decode(data, url)
+            self.content |= {"time": time.time(), "earlier": [] if is_whole else sorted(referenced_by(former))}
+            self.content["history"] = _history_after(former, referenced_by(self.content))
+            if store.swap(url, layout.encode(self.content), version):
+                break
         self.has_news = self.has_news or _gist(former) != _gist(self.content)
 
 
 def snapshot_in(run: dict[str, Any]) -> dict[str, Any] | None:
     """Return what a run's record keeps for planning it again. The first release kept nothing."""
-    if "snapshot" not in run:
-        return None
-    try:
-        return layout.decode(zlib.decompress(base64.b64decode(run["snapshot"])), run["id"])
-    except (zlib.error, binascii.Error):
-        raise layout.damaged(run["id"]) from None
+    return _unpack(run["snapshot"], run) if "snapshot" in run else None
 
 
 def referenced_by(run: dict[str, Any]) -> set[str]:
-    return {*(step["key"] for step in run["steps"]), *run["earlier"]}
+    return {key for key in (*(step["key"] for step in run["steps"]), *run["earlier"]) if key}
+
+
+def last_references(runs: list[dict[str, Any]]) -> dict[str, float]:
+    """Return the time at which any run of these experiments last referred to each key."""
+    times: dict[str, float] = {}
+    for run in runs:
+        for key, when in (_history_in(run) | dict.fromkeys(referenced_by(run), run["time"])).items():
+            times[key] = max(when, times.get(key, when))
+    return times
 
 
 def read_runs(prefix: str, damaged: list[str] | None = None) -> list[dict[str, Any]]:
@@ -95,6 +102,32 @@ def read_runs(prefix: str, damaged: list[str] | None = None) -> list[dict[str, A
                 raise
             damaged.append(str(error))
     return sorted(runs, key=lambda run: run["time"])
+
+
+def _history_in(run: dict[str, Any]) -> dict[str, float]:
+    """Return the keys that only earlier runs of the experiment referred to, each with the time of the last one."""
+    return _unpack(run["history"], run)["keys"] if run.get("history") else {}
+
+
+def _history_after(former: dict[str, Any], keys: set[str]) -> str | None:
+    """Return the packed history of a run with these `keys`. It is unpacked only if that run drops a key."""
+    if not (dropped := referenced_by(former) - keys):
+        return former.get("history")
+    history = dict.fromkeys(dropped, former["time"])
+    with contextlib.suppress(InputError):
+        history = _history_in(former) | history
+    return _pack({"keys": history})
+
+
+def _pack(record: dict[str, Any]) -> str:
+    return base64.b64encode(zlib.compress(layout.encode(record), 1)).decode()
+
+
+def _unpack(packed: str, run: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return layout.decode(zlib.decompress(base64.b64decode(packed)), run["id"])
+    except (zlib.error, binascii.Error):
+        raise layout.damaged(run["id"]) from None
 
 
 def _url(prefix: str, run_id: str) -> str:

@@ -1,6 +1,8 @@
 """Decide what may be deleted, and delete it so that a step with missing files never looks cached."""
 
 import os
+import shlex
+import time
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,14 +13,18 @@ from executor.records.keep_requests import requesters
 from executor.records.lease import Lease, LeaseLost, LeaseWatch
 from executor.records.outputs import links_in, own_files
 from executor.records.readers import Readers
-from executor.records.runs import read_runs, referenced_by
+from executor.records.runs import last_references, read_runs, referenced_by
 from executor.records.state import State, encode_state, parse_state
+from executor.upkeep.aside import Aside, list_aside
+from executor.upkeep.foreign import why_foreign
 from executor.upkeep.inventory import Inventory, Stored
+from infra import InputError
 from infra.errors import FULL_DISK
 from infra.storage import read_each, store_for
 from infra.storage.disk import DiskStore
 
-ABANDONED_SECONDS = 7 * 86400
+RECENT_SECONDS = 30 * 86400
+_LONGEST_LEASE_SECONDS = 7 * 86400  # A lease that looks older than this is watched, and taken if it is not renewed.
 _ROOM_FOR_RECORDS_BYTES = 2**24
 
 
@@ -45,32 +51,42 @@ class Garbage:
 
 
 def find_garbage(inventory: Inventory, choice: Choice) -> list[Garbage]:
-    """List the steps that `choice` selects or, if it is empty, the set-aside files and abandoned attempts."""
-    referenced = {key for run in read_runs(inventory.prefix) for key in referenced_by(run)}
+    """List what `choice` selects or, if it is empty, the set-aside files and abandoned attempts."""
+    if choice.name and (named := _aside_at(choice.name, inventory)):
+        return [_as_garbage(each, None) for each in named]
+    if choice.name and not inventory.matching(choice.name):
+        raise InputError(f"--name {choice.name!r} matches no step; `stepstone ls` lists them")
+    runs = read_runs(inventory.prefix)
+    latest = {key for run in runs for key in referenced_by(run)}
+    span = RECENT_SECONDS if choice.older_than_seconds is None else choice.older_than_seconds
+    recent = {key for key, when in last_references(runs).items() if time.time() - when < span}
+    recent |= {step.key for step in inventory.steps if step.age_seconds < span}
+    in_use = latest | recent
+    found = []
     if choice:
-        steps = [
-            step
-            for step in inventory.matching(choice.name)
-            if step.age_seconds >= (choice.older_than_seconds or -float("inf"))
-            and not (choice.unreferenced and step.key in referenced)
-        ]
+        spared = in_use if choice.unreferenced else set() if choice.older_than_seconds is None else recent
+        steps = [step for step in inventory.matching(choice.name) if step.key not in spared]
     else:
-        steps = [step for step in inventory.steps if _is_abandoned(step, referenced)]
-    sizes = read_each(lambda path: sum(own_files(path).values()), [step.path for step in steps])
+        steps = [step for step in inventory.steps if _is_abandoned(step, in_use)]
+        found = [_as_garbage(each, _with_remedy(each.only_copy, each.path)) for each in list_aside(inventory)]
+    files = read_each(own_files, [step.path for step in steps])
     reading = {
         key: reader for reader in Readers(inventory.prefix).notices().values() if reader for key in reader.inputs
     }
-    found = [] if choice else [each for folder in inventory.aside_folders for each in _list_aside(inventory, folder)]
     for step in steps:
-        kept = "pinned" if step.state.pinned else None
-        if step.is_leased and step.state.holder and step.age_seconds < ABANDONED_SECONDS:
-            kept = f"leased by {step.state.holder.who}"
+        state, kept = step.state, None
+        if step.is_leased and state.holder and step.age_seconds < _LONGEST_LEASE_SECONDS:
+            kept = f"leased by {state.holder.who}"
         elif step.key in reading:
             kept = f"being read by {reading[step.key]}"
-        found.append(
-            Garbage("selected" if choice else "abandoned", step.path, sizes[step.path], step.label, kept, step)
-        )
-    _keep_parents(found, inventory, referenced)
+        elif state.pinned:
+            kept = "pinned"
+        elif not (choice.name and step.is_named(choice.name)):
+            why = why_foreign(files[step.path], state.result, found_files=state.found_files)
+            kept = _with_remedy(why, step.path)
+        size = sum(files[step.path].values())
+        found.append(Garbage("selected" if choice else "abandoned", step.path, size, step.label, kept, step))
+    _keep_parents(found, inventory, in_use)
     _keep_link_targets(found, inventory)
     return found
 
@@ -113,28 +129,29 @@ def _keep_link_targets(found: list[Garbage], inventory: Inventory) -> None:
                     staying += [garbage.step] if garbage.step else []
 
 
-def _is_abandoned(step: Stored, referenced: set[str]) -> bool:
-    """Whether an unfinished step can be deleted. Checkpoints stay longer: they are costly and may yet be resumed."""
+def _is_abandoned(step: Stored, in_use: set[str]) -> bool:
+    """Whether a step is unfinished, and no run is likely to resume it."""
     state = step.state
     if state.clearing and state.clearing.aside is None and not step.is_leased:
         return True  # An earlier clean-up was cut short.
     adopted = step.key[: -KEY_LENGTH - 1] != state.name  # An overridden folder may contain files from elsewhere.
-    if state.result or state.clearing or step.status == "removed" or adopted:
-        return False
-    if state.checkpoint:
-        return step.key not in referenced and step.age_seconds > ABANDONED_SECONDS
-    return step.age_seconds > ABANDONED_SECONDS or (step.key not in referenced and not step.is_leased)
+    return not (state.result or state.clearing or step.status == "removed" or adopted or step.key in in_use)
 
 
-def _list_aside(inventory: Inventory, folder: str) -> list[Garbage]:
-    store = store_for(folder)
-    filling = {step.state.clearing.aside for step in inventory.steps if step.state.clearing}
-    found = []
-    for name in sorted(set(store.children(folder).folders) - filling):
-        if data := store.read(url := f"{folder}/{name}/about"):
-            about, size = layout.decode(data, url), sum(store.sizes(f"{folder}/{name}/files").values())
-            found.append(Garbage("set aside", f"{folder}/{name}", size, f"{about['name']}: {about['reason']}"))
-    return found
+def _aside_at(given: str, inventory: Inventory) -> list[Aside]:
+    """Return the set-aside output whose path is given: in full, from the prefix, or from the current folder."""
+    if "/aside/" not in (given := given.rstrip("/").removesuffix("/files")):
+        return []
+    paths = (given, f"{inventory.prefix}/{given}", os.path.abspath(given))
+    return [each for each in list_aside(inventory) if each.path in paths]
+
+
+def _as_garbage(aside: Aside, kept: str | None) -> Garbage:
+    return Garbage("set aside", aside.path, aside.bytes, aside.note, kept)
+
+
+def _with_remedy(why_kept: str | None, path: str) -> str | None:
+    return why_kept and f"{why_kept}; to delete it all the same, pass --name {shlex.quote(path)}"
 
 
 def _delete_step(prefix: str, step: Stored) -> str | None:
@@ -152,7 +169,7 @@ def _delete_step(prefix: str, step: Stored) -> str | None:
         )
 
     watch = LeaseWatch()
-    if before.holder and step.age_seconds > ABANDONED_SECONDS:
+    if before.holder and step.age_seconds > _LONGEST_LEASE_SECONDS:
         watch.wait_for_renewal_or_expiry(step.path)
     try:
         lease = Lease.take(step.path, watch, claim)
@@ -187,6 +204,8 @@ def _make_room(prefix: str, step: Stored, watch: LeaseWatch) -> bool:
         return False
     state = parse_state(data, url)
     if state.pinned or state.attempt_number != step.state.attempt_number or not watch.is_free(state.holder):
+        return False
+    if state.clearing and state.clearing.aside:  # Its files are on their way to being set aside, and must stay whole.
         return False
 
     def delete_largest_files() -> bool:

@@ -17,6 +17,8 @@ from infra.errors import suggest
 from infra.storage import read_each, store_for
 from infra.storage.schemes import is_remote
 
+_HASH = re.compile(r"-[0-9a-f]{6,}(?=/|$)")  # Marin's paths, which a step may have adopted, have six digits.
+
 
 @dataclass
 class Stored:
@@ -49,6 +51,18 @@ class Stored:
         """The time since the step finished or, if it has not, since it was last worked on."""
         return time.time() - (self.state.result.finished if self.state.result else self.state.updated)
 
+    def has_path(self, given: str) -> bool:
+        """Whether a pattern is this step's path, as it is or between `^` and `$`."""
+        if given in (f"^{self.key}$", f"^{re.escape(self.key)}$"):
+            return True
+        given = given.rstrip("/")
+        return given in (self.key, self.path) or ("/" in given and os.path.abspath(given) == self.path)
+
+    def is_named(self, given: str) -> bool:
+        """Whether a pattern is this step's whole name or path, and does not merely match it."""
+        name = self.state.name
+        return given in (name, f"^{name}$", f"^{re.escape(name)}$") or self.has_path(given)
+
 
 class Inventory:
     """The steps under a prefix. A folder is a step only if it has a state under its own name; others are searched."""
@@ -80,7 +94,7 @@ class Inventory:
             or [step for step in present if step.state.name == key]
             or self.chosen_by(key)
         )
-        if not matches and key in self.recorded_names().values():
+        if not matches and key in self._names_in_runs().values():
             problem = next((text for text in self.unreadable if f"/{key}-" in text), None)
             raise InputError(
                 problem or f"{key} has no output, and has not started; `stepstone ls` lists those that have"
@@ -101,17 +115,26 @@ class Inventory:
         return [step for step in self.steps if step.key in winners[-1:]]
 
     def recorded_names(self) -> dict[str, str]:
-        """Return the name that each key had in the latest run that used it. A step may have been renamed."""
-        return {step["key"]: step["name"] for run in read_runs(self.prefix, damaged=[]) for step in run["steps"]}
+        """Return each key's name in the latest run that used it, or else in its state. Steps can be renamed."""
+        return {step.key: step.state.name for step in self.steps} | self._names_in_runs()
 
     def matching(self, pattern: str | None) -> list[Stored]:
+        """Return the steps whose names match a pattern, or whose path it is. The digits of a hash never match."""
+        present = [step for step in self.steps if step.status != "removed"]
         try:
             search = re.compile(pattern or "").search
         except (re.error, TypeError) as error:
+            if isinstance(pattern, str) and (named := [step for step in present if step.is_named(pattern)]):
+                return named
             raise InputError(f"{pattern!r} is not a regular expression: {error}") from None
         return [
-            step for step in self.steps if step.status != "removed" and (search(step.key) or search(step.state.name))
+            step
+            for step in present
+            if search(step.state.name) or search(_HASH.sub("", step.key)) or step.is_named(str(pattern))
         ]
+
+    def _names_in_runs(self) -> dict[str, str]:
+        return {step["key"]: step["name"] for run in read_runs(self.prefix, damaged=[]) for step in run["steps"]}
 
     def _search(self, top: str) -> None:
         level = [top]

@@ -32,8 +32,6 @@ def gc(arguments: argparse.Namespace, report: Report) -> int:
         raise InputError("--name is empty; to mean every step, pass '.'")
     age = None if arguments.older_than is None else parse_seconds("--older-than", arguments.older_than)
     inventory = open_inventory(arguments)
-    if arguments.name and not inventory.matching(arguments.name):
-        raise InputError(f"--name {arguments.name!r} matches no step; `stepstone ls` lists them")
     found = find_garbage(inventory, Choice(arguments.name, age, arguments.unreferenced))
     status = OK
     for garbage in sorted(found, key=lambda garbage: -garbage.bytes):  # Largest first, to free a full disk.
@@ -73,9 +71,9 @@ def _pin_arguments(parser: argparse.ArgumentParser) -> None:
 def _gc_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delete", action="store_true", help="delete; without this, only show what would go")
     choice = parser.add_argument_group("to select steps instead, finished ones too (all that are given must hold)")
-    choice.add_argument("--name", metavar="REGEX", help="its name or path matches")
-    choice.add_argument("--older-than", metavar="AGE", help="such as 12h or 30d")
-    choice.add_argument("--unreferenced", action="store_true", help="no experiment's latest run refers to it")
+    choice.add_argument("--name", metavar="REGEX", help="its name matches, or this is its path")
+    choice.add_argument("--older-than", metavar="AGE", help="no run has made or used it for so long, such as 12h or 30d")
+    choice.add_argument("--unreferenced", action="store_true", help="no experiment's latest run refers to it, and no run has for 30 days (or for --older-than)")
 
 
 COMMANDS = [

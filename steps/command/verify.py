@@ -63,7 +63,7 @@ def _verify_step(step: Stored) -> Report:
 
 
 def _arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("pattern", nargs="?", metavar="REGEX", help="only the steps whose path matches")
+    parser.add_argument("pattern", nargs="?", metavar="REGEX", help="only the steps whose names match")
 
 
 COMMANDS = [Command("verify", "look for missing and damaged outputs, and broken links", _arguments, verify)]
