@@ -7,12 +7,14 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import sys
 import time
 import zlib
 from typing import Any
 
 from executor.records import layout
+from executor.secrets import REMOVED, may_be_secret, scrubbed, scrubbed_value, without_secrets
 from infra import InputError, machine
 from infra.storage import read_each, store_for
 
@@ -41,7 +43,8 @@ class RunRecord:
         """An experiment is a file with the values of its own flags. Without a file, its steps' keys identify it."""
         script = getattr(sys.modules["__main__"], "__file__", None)
         identity = [os.path.abspath(script) if script else keys, sorted(arguments.items()), next(_calls)]
-        about = {"script": script and os.path.basename(script), "arguments": arguments, "description": description}
+        shown = _without_secrets(arguments)
+        about = {"script": script and os.path.basename(script), "arguments": shown, "description": description}
         return cls(prefix, identity, about)
 
     @classmethod
@@ -96,7 +99,7 @@ def read_runs(prefix: str, damaged: list[str] | None = None) -> list[dict[str, A
     urls = [f"{folder}/{name}" for name in store.children(folder).files if "." not in name]
     for url, data in read_each(store.read, urls).items():
         try:
-            runs += [_decode(data, url)] if data else []
+            runs += [_cleaned(_decode(data, url))] if data else []
         except InputError as error:
             if damaged is None:
                 raise
@@ -139,6 +142,33 @@ def _decode(data: bytes, url: str) -> dict[str, Any]:
     if not run.keys() >= {"id", "who", "time", "script", "arguments", "description", "steps", "earlier"}:
         raise layout.damaged(url)
     return run
+
+
+def _cleaned(run: dict[str, Any]) -> dict[str, Any]:
+    """Remove the secrets that an earlier release has left in a run's flags, and in what it says of drift."""
+    run["arguments"] = _without_secrets(run["arguments"])
+    for step in run["steps"]:
+        if step.get("drift"):
+            step["drift"] = [_change_without_secrets(change) for change in step["drift"]]
+        if "→" in step.get("reason", ""):
+            step["reason"] = _change_without_secrets(step["reason"])
+    return run
+
+
+def _without_secrets(arguments: dict[str, str]) -> dict[str, str]:
+    """A flag that was not given has the value "None", which is no secret whatever the flag is called."""
+    unset = ("None", "False", "True", "")
+    return {name: value if value in unset else scrubbed_value(name, value) for name, value in arguments.items()}
+
+
+def _change_without_secrets(text: str) -> str:
+    """A change reads `FIELD: OLD → NEW`. Long values are abridged, so a part of a secret is known only by its field."""
+    if not (change := re.fullmatch(r"(.*?([\w-]+)\W*(?: \(.*?\))?): (.*) → (.*)", text, re.DOTALL)):
+        return scrubbed(text)
+    field, name, *values = change.groups()
+    if any(may_be_secret(name, value.strip("\"'")) for value in values):
+        return f"{field}: {REMOVED} → {REMOVED}"
+    return without_secrets(scrubbed(text))
 
 
 def _gist(run: dict[str, Any]) -> list[Any]:

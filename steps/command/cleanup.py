@@ -72,8 +72,14 @@ def _gc_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delete", action="store_true", help="delete; without this, only show what would go")
     choice = parser.add_argument_group("to select steps instead, finished ones too (all that are given must hold)")
     choice.add_argument("--name", metavar="REGEX", help="its name matches, or this is its path")
-    choice.add_argument("--older-than", metavar="AGE", help="no run has made or used it for so long, such as 12h or 30d")
-    choice.add_argument("--unreferenced", action="store_true", help="no experiment's latest run refers to it, and no run has for 30 days (or for --older-than)")
+    choice.add_argument(
+        "--older-than", metavar="AGE", help="no run has made or used it for so long, such as 12h or 30d"
+    )
+    choice.add_argument(
+        "--unreferenced",
+        action="store_true",
+        help="no experiment's latest run refers to it, and no run has for 30 days (or for --older-than)",
+    )
 
 
 COMMANDS = [

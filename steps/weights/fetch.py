@@ -19,6 +19,7 @@ from infra.errors import require_choice
 from infra.storage.schemes import is_remote
 from steps.config.model import ModelConfig
 from steps.data.sources import hub
+from steps.data.sources.pins import pin_download
 from steps.formats.model_families import read_config
 from steps.formats.model_settings import SMALL_FILES
 from steps.shipped import shipped_step
@@ -78,8 +79,9 @@ def _check_access(config: FetchConfig) -> None:
 
 def _fetch(config: FetchConfig) -> None:
     folder = download(config.repository, config.revision)
-    for pattern in _SMALL_FILES + _WEIGHT_FILES:
-        for name in glob.glob(pattern, root_dir=folder):
-            with open(f"{folder}/{name}", "rb") as source, open_file(f"{config.output_path}/{name}", "wb") as target:
-                shutil.copyfileobj(source, target)
+    names = [name for pattern in _SMALL_FILES + _WEIGHT_FILES for name in glob.glob(pattern, root_dir=folder)]
+    pin_download(hub.Place(config.repository, config.revision), folder, names, "model")
+    for name in names:
+        with open(f"{folder}/{name}", "rb") as source, open_file(f"{config.output_path}/{name}", "wb") as target:
+            shutil.copyfileobj(source, target)
     print(f"{config.repository} at commit {folder.rpartition('/')[2]}")

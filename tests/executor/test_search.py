@@ -76,7 +76,7 @@ def test_run_only_takes_a_trial_or_a_whole_search(project):
 def test_an_input_that_was_cleaned_up_is_not_redone_for_a_step_that_turns_out_cached(project):
     project.write(COUNTING)
     project.run(), project.ran()
-    assert not project.stepstone("gc", "--unreferenced").json["items"]
+    assert not project.stepstone("gc", "--unreferenced", "--older-than", "0s").json["items"]
     project.stepstone("gc", "--name", "^other", "--delete")
     project.run(ENOUGH="4")
     assert project.ran() == ["try/4"]
@@ -147,7 +147,7 @@ def test_gc_spares_what_an_undecided_search_may_come_back_to(project):
     project.run()
     (project.folder / "hold-try").mkdir()
     project.start_held("try/4", ENOUGH="4").kill_everything()
-    assert not project.stepstone("gc", "--unreferenced").json["items"]
+    assert not project.stepstone("gc", "--unreferenced", "--older-than", "0s").json["items"]
 
 
 def test_every_trial_keeps_the_checkpoint_that_a_branch_of_the_winner_will_need(project):

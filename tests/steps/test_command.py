@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from executor.records.state import update_state
+from tests.support.ageing import let_days_pass
 from tests.support.project import output, sampled_in_buckets, snapshot
 
 CHAIN = "executor_main([step('text/b', step('text/a', value=1))])"
@@ -14,16 +14,6 @@ CHAIN = "executor_main([step('text/b', step('text/a', value=1))])"
 
 def items(run):
     return sorted((item["kind"], item["kept"]) for item in run.json["items"])
-
-
-def age(path, days):
-    def change(state):
-        state.updated -= days * 86400
-        if state.result:
-            state.result.finished = state.updated
-        return state
-
-    update_state(path, change)
 
 
 @sampled_in_buckets
@@ -73,6 +63,7 @@ def test_gc_previews_and_by_itself_takes_no_finished_step(project):
     project.run(status=1)
     project.write("executor_main([step('current')])")
     project.run()
+    let_days_pass(project.prefix, 31)
     stranger = Path(project.prefix, "theirs-0123456789ab/data")
     stranger.parent.mkdir()
     stranger.write_text("not ours")
@@ -90,8 +81,7 @@ def test_gc_previews_and_by_itself_takes_no_finished_step(project):
 def test_gc_leaves_a_checkpoint_that_somebody_may_resume(project):
     project.write("executor_main([step('a', fn=commit_then_work)])")
     project.start_held("a").kill_everything()
-    path = project.plan()["a"]["output_path"]
-    age(path, 30)
+    let_days_pass(project.prefix, 31)
     assert items(project.stepstone("gc")) == []
     project.write("executor_main([step('other')])")
     project.run()
@@ -106,7 +96,7 @@ def test_unreferenced_respects_everybodys_experiments(anywhere):
     old = anywhere.run()
     anywhere.edit("value=1", "value=2")
     anywhere.run()
-    gone = anywhere.stepstone("gc", "--unreferenced", "--delete").json["items"]
+    gone = anywhere.stepstone("gc", "--unreferenced", "--older-than", "0s", "--delete").json["items"]
     assert {item["path"] for item in gone} == {step["output_path"] for step in old.json["steps"]}
     assert output(old["text/a"]) is None
     anywhere.edit("value=2", "value=1")
@@ -116,19 +106,12 @@ def test_unreferenced_respects_everybodys_experiments(anywhere):
 def test_a_step_that_was_cleaned_up_still_shows_its_drift(project):
     project.write("executor_main([step('b', step('a', plain=1))]); executor_main([step('c')], argv=[])")
     project.launch([sys.executable, "experiment.py"]).finish()
-    assert items(project.stepstone("gc", "--unreferenced")) == []
+    assert items(project.stepstone("gc", "--unreferenced", "--older-than", "0s")) == []
     project.stepstone("gc", "--name", "^a", "--delete")
     project.write("executor_main([step('b', step('a', plain=2))])")
     assert project.run("--strict", status=1).drift("a") == ['["plain"]: 1 → 2']
     project.run("--accept", "^a")
     assert project.run("--strict").states == {"a": "unneeded", "b": "cached"}
-
-
-def test_selection_by_age(project):
-    project.write(CHAIN)
-    path = project.run()["text/a"]["output_path"]
-    age(path, 31)
-    assert [item["path"] for item in project.stepstone("gc", "--older-than", "30d").json["items"]] == [path]
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ class Site(contextlib.AbstractContextManager):
 
     def __init__(self):
         self.files, self.gated, self.fetched = {}, set(), []
-        self.knows_ranges = True
+        self.knows_ranges = self.sends_etags = True
         self.cut_after = lambda path: None  # How many bytes to send before hanging up.
         self.before_sending = lambda path: None  # May return a status to answer with, or a status and headers.
         self._server = _Server(("127.0.0.1", 0), partial(_Handler, self))
@@ -67,6 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
             "ETag": f'"{hashlib.sha1(data).hexdigest()}"',
             "X-Repo-Commit": "".join(re.findall("resolve/([^/]+)", path)),
         }
+        if not site.sends_etags:
+            del headers["ETag"]
         if site.knows_ranges and (match := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))):
             return self.answer(206, data[int(match[1]) :], headers, site.cut_after(path))
         return self.answer(200, data, headers, site.cut_after(path))

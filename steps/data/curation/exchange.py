@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from infra import InputError
 from infra.storage import store_for
 
 BUFFER_ENTRIES = 2**17
@@ -40,12 +41,26 @@ class Sender:
         self._buffer, self._buffered = [], 0
 
 
+def is_whole(url: str, size: int | None, groups: int, dtype: np.dtype) -> bool:
+    """Whether a file of this `size` has all the entries that its last offset counts."""
+    if size is None or size < (header := (groups + 1) * _OFFSET.itemsize):
+        return False
+    (entries,) = np.frombuffer(_read(url, header - _OFFSET.itemsize, header), _OFFSET)
+    return size == header + int(entries) * dtype.itemsize
+
+
 def receive(folder: str, names: Iterable[str], groups: int, wanted: range, dtype: np.dtype) -> Iterator[np.ndarray]:
     """Yield the entries of the `wanted` groups from each file. Within a group, they keep the order of sending."""
-    store, header = store_for(folder), (groups + 1) * _OFFSET.itemsize
+    header = (groups + 1) * _OFFSET.itemsize
     for name in names:
         url = f"{folder}/{name}"
-        offsets = store.read_range(url, wanted.start * _OFFSET.itemsize, (wanted.stop + 1) * _OFFSET.itemsize)
+        offsets = _read(url, wanted.start * _OFFSET.itemsize, (wanted.stop + 1) * _OFFSET.itemsize)
         start, end = (header + int(each) * dtype.itemsize for each in np.frombuffer(offsets, _OFFSET)[[0, -1]])
         if start < end:
-            yield np.frombuffer(store.read_range(url, start, end), dtype)
+            yield np.frombuffer(_read(url, start, end), dtype)
+
+
+def _read(url: str, start: int, end: int) -> bytes:
+    if len(data := store_for(url).read_range(url, start, end)) < end - start:
+        raise InputError(f"{url} was cut short while the step ran; the same command writes it again")
+    return data

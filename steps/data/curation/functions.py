@@ -68,7 +68,7 @@ def _filter(config: FilterConfig) -> None:
                 return Dropped(str(reason or _name_of(test, position)))
         return record
 
-    config.open().write(lambda shard: judge)
+    config.open().write(lambda shard: judge, config.keep)
 
 
 def _map(config: MapConfig) -> None:
@@ -86,7 +86,7 @@ def _map(config: MapConfig) -> None:
             print(f"warning: later steps read {field!r}; for the new field, pass them Source(step, text_field='text')")
         return result
 
-    config.open().write(lambda shard: judge)
+    config.open().write(lambda shard: judge, [config.fn])
 
 
 def _call(fn: Callable[[Any], Any], documents: Documents, argument: Any) -> Any:

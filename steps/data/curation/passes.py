@@ -6,8 +6,9 @@ import decimal
 import gzip
 import json
 import uuid
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from executor import InputError, current_attempt
 from infra.storage import store_for
 from steps.data import shard_map
 from steps.data.curation.findings import Findings, write_findings
+from steps.data.curation.state_watch import StateWatch
 from steps.data.sources.documents import Documents
 from steps.data.sources.files import File, list_files, split_large, warn_about_stray_text
 from steps.data.sources.records import Record
@@ -46,7 +48,7 @@ class Shard:
         for file in self.files:
             with Documents(file, self.text_field) as documents:
                 if documents.etag:
-                    self.etags.append((file.url, documents.etag))
+                    self.etags.append((file.name, documents.etag))
                 for record in documents.whole_records():
                     yield documents, record, number
                     number += 1
@@ -66,10 +68,14 @@ class Curation:
         self.map, self._folder = shard_map.ShardMap(output_path, files, workers), output_path
         self.etags: list[list[str]] = []  # Those of earlier passes, with which the last pass must agree.
 
-    def write(self, judge_of: Callable[[Shard], Judge]) -> None:
-        """Make the last pass. `judge_of` is called once in the process of each shard."""
+    def write(self, judge_of: Callable[[Shard], Judge], functions: Sequence[object] = ()) -> None:
+        """Make the last pass. `judge_of` is called once in the process of each shard.
+
+        `functions` are those of the user's that the judge calls. With several shards, they must keep no state.
+        """
         folder, store = self._folder, store_for(self._folder)
-        results = self.map.run("write", partial(_write_shard, judge_of, folder), self.shards)
+        work = partial(_write_shard, judge_of, functions if len(self.shards) > 1 else (), folder)
+        results = self.map.run("write", work, self.shards, partial(_has_all_parts, folder))
         shard_map.require_one_version(self.etags + [etag for each in results for etag in each["etags"]])
         parts = {name for each in results for name in each["parts"]}
         for name in store.children(folder).files:
@@ -86,11 +92,14 @@ class Curation:
         self.map.finish()
 
 
-def _write_shard(judge_of: Callable[[Shard], Judge], folder: str, shard: Shard) -> dict[str, Any]:
+def _write_shard(
+    judge_of: Callable[[Shard], Judge], functions: Sequence[object], folder: str, shard: Shard
+) -> dict[str, Any]:
     judge, parts, findings = judge_of(shard), _Parts(folder, shard.number), Findings()
+    watch = StateWatch(functions)
     for documents, record, number in shard.records():
         findings.read += 1
-        if isinstance(result := judge(documents, record, number), Dropped):
+        if isinstance(result := watch.call(judge, documents, record, number), Dropped):
             findings.drop(result.reason, record.get(shard.text_field, record))
             continue
         try:
@@ -98,9 +107,19 @@ def _write_shard(judge_of: Callable[[Shard], Judge], folder: str, shard: Shard) 
         except (TypeError, ValueError) as error:
             raise documents.error(f"the record cannot be written as JSON ({error}); use plain values") from None
         parts.add(line)
+    watch.check()
     if parts.lines:
         parts.save()
-    return {"parts": parts.names, "findings": findings, "etags": shard.etags}
+    return {"parts": list(parts.sizes), "sizes": parts.sizes, "findings": findings, "etags": shard.etags}
+
+
+def _has_all_parts(folder: str, result: dict[str, Any], sizes: dict[str, int]) -> bool:
+    if "sizes" in result:
+        return result["sizes"].items() <= sizes.items()
+    try:  # An earlier release recorded no sizes, but a part that is cut short does not unpack.
+        return all(gzip.decompress(store_for(folder).read(f"{folder}/{name}") or b"") for name in result["parts"])
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        return False
 
 
 class _Parts:
@@ -108,7 +127,7 @@ class _Parts:
 
     def __init__(self, folder: str, shard: int) -> None:
         self._folder, self._shard = folder, shard
-        self.lines, self.names = bytearray(), list[str]()
+        self.lines, self.sizes = bytearray(), dict[str, int]()
 
     def add(self, line: str) -> None:
         self.lines += line.encode(errors="backslashreplace") + b"\n"  # That spells a lone surrogate as JSON does.
@@ -116,8 +135,9 @@ class _Parts:
             self.save()
 
     def save(self) -> None:
-        self.names.append(f"part-{self._shard:07d}-{len(self.names):05d}.jsonl.gz")
-        store_for(self._folder).write(f"{self._folder}/{self.names[-1]}", gzip.compress(self.lines, 3, mtime=0))
+        name = f"part-{self._shard:07d}-{len(self.sizes):05d}.jsonl.gz"
+        store_for(self._folder).write(f"{self._folder}/{name}", data := gzip.compress(self.lines, 3, mtime=0))
+        self.sizes[name] = len(data)
         self.lines.clear()
 
 

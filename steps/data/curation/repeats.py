@@ -30,13 +30,23 @@ KeysOf = Callable[[str], list[bytes]]
 def find_repeats(curation: Curation, make_keys_of: Callable[[], KeysOf]) -> Callable[[Shard], np.ndarray]:
     """Make the first two passes. Return a function that says which of a shard's documents are repeats."""
     folder, shards = curation.map.folder, len(curation.shards)
-    sent = curation.map.run("keys", partial(_send_keys, make_keys_of, folder), curation.shards)
+
+    def are_whole(names: list[str], sizes: dict[str, int], groups: int, dtype: np.dtype) -> bool:
+        return all(
+            exchange.is_whole(f"{folder}/{name}", sizes.get(f"progress/{name}"), groups, dtype) for name in names
+        )
+
+    def has_keys(result: dict[str, Any], sizes: dict[str, int]) -> bool:
+        return are_whole(result["files"], sizes, _BUCKETS, _ENTRY)
+
+    sent = curation.map.run("keys", partial(_send_keys, make_keys_of, folder), curation.shards, has_keys)
     curation.etags += [etag for each in sent for etag in each["etags"]]
     keys, key_files = sum(each["keys"] for each in sent), [name for each in sent for name in each["files"]]
     jobs = min(keys // (4 * _MOST_KEYS) + 1, _BUCKETS)
     buckets = [range(_BUCKETS * job // jobs, _BUCKETS * (job + 1) // jobs) for job in range(jobs)]
     spills = keys // jobs // _MOST_KEYS + 1
-    found = curation.map.run("repeats", partial(_send_repeats, folder, key_files, spills, shards), buckets)
+    send = partial(_send_repeats, folder, key_files, spills, shards)
+    found = curation.map.run("repeats", send, buckets, partial(are_whole, groups=shards, dtype=_DOCUMENT))
     documents = np.array([each["documents"] for each in sent])
     return partial(_receive_repeats, folder, list(itertools.chain(*found)), documents)
 

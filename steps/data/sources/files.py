@@ -7,13 +7,16 @@ from typing import NamedTuple
 from urllib.parse import unquote, urljoin
 
 from executor.identity.local_files import files_in
+from executor.process.attempt import running_job
 from infra import InputError
 from infra.storage import store_for
 from infra.storage.schemes import is_in_bucket, is_on_hub, is_on_web_server, is_remote
 from infra.units import plural
 from steps.data.sources import hub
+from steps.data.sources.names import recorded_name, recorded_names
+from steps.data.sources.pins import Pin
 from steps.data.sources.source import Format, Source, format_of, is_glob
-from steps.data.sources.step_files import describes_a_step
+from steps.data.sources.step_files import check_step_files, is_no_document
 from steps.data.sources.streams import as_text, buffered_span, open_bytes
 
 
@@ -24,6 +27,12 @@ class File(NamedTuple):
     # A large file is read in `slices` parts of about equal size. This is the part `slice_number`, of that `size`.
     slice_number: int = 0
     slices: int = 1
+    name: str = ""  # What records call it. Unlike the URL, this holds no secret and no prefix.
+    revision: str | None = None  # Only a remote file that is no output of this prefix has one.
+
+    @property
+    def pin(self) -> Pin | None:
+        return None if self.revision is None else Pin(self.name, self.revision)
 
     @property
     def format(self) -> Format:
@@ -36,12 +45,19 @@ def list_files(source: Source) -> list[File]:
     for place in source.files:
         if not (matches := sorted(_matches(place, source))):
             raise InputError(f"no file matches {place}; check the path")
-        found += [file._replace(stated_format=source.format) for file in matches]
+        revision = _revision_of(place, source, check_step_files([file.url for file in matches]))
+        if revision is not None and [file.url for file in matches] != [place]:
+            names = recorded_names(file.url for file in matches)
+            entries = zip(names, (file.size for file in matches), strict=True)
+            aspect = f"files in {recorded_name(source.listing)}" if source.listing else "files"
+            Pin(recorded_name(place.rstrip("/")), revision).require_listing(aspect, entries)
+        found += [file._replace(stated_format=source.format, revision=revision) for file in matches]
     for url, count in Counter(file.url for file in found).items():
         format_of(url, source.format)
         if count > 1:
             raise InputError(f"the source names {url} {count} times; name it once, and use a weight to repeat it")
-    return found
+    names = recorded_names(file.url for file in found)
+    return [file._replace(name=name) for file, name in zip(found, names, strict=True)]
 
 
 def warn_about_stray_text(files: list[File]) -> None:
@@ -62,6 +78,15 @@ def split_large(files: list[File], most_bytes: int) -> list[File]:
         else:
             result.append(file)
     return result
+
+
+def _revision_of(place: str, source: Source, files_in_steps: set[str]) -> str | None:
+    """Return the revision under which a place is pinned. Hashes cover local files, and records this prefix's steps."""
+    if is_on_hub(place):
+        return hub.parse(place).revision
+    job = running_job()
+    is_own_output = bool(files_in_steps and job and place.startswith(f"{job.prefix}/"))
+    return source.revision if is_remote(place) and not is_own_output else None
 
 
 def _matches(place: str, source: Source) -> list[File]:
@@ -93,7 +118,7 @@ def _matches(place: str, source: Source) -> list[File]:
     # The URL is not a folder, so take it for a text file with an unusual extension.
     if not found and folder == place and is_remote(place):
         return [File(place, None)]
-    return [file for file in found if file.url == place or not describes_a_step(file.url)]
+    return [file for file in found if file.url == place or not is_no_document(file.url)]
 
 
 def _literal_part(place: str) -> str:

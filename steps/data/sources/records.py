@@ -29,11 +29,12 @@ class RecordFile:
         self.file, self.url, self.format, self.line = file, file.url, file.format, 1
         self._start = 0  # The byte or, in Parquet, the row at which the slice begins.
         try:
-            self._stream, self.etag = open_bytes(self.url)
+            self._stream, etag = open_bytes(self.url, file.pin)
         except OSError as error:
             raise InputError(
                 f"cannot read {self.url}: {error.strerror or type(error).__name__}; check the path"
             ) from None
+        self.etag = etag if file.pin else ""  # That of a step's output would change with each redo.
 
     def __enter__(self) -> Self:
         return self

@@ -12,7 +12,7 @@ from executor.step import LocalInput
 from infra.errors import require_choice
 from infra.storage.schemes import SCHEMES, is_on_hub, is_on_web_server, is_remote
 from steps.data.sources import hub
-from steps.data.sources.step_files import describes_a_step
+from steps.data.sources.step_files import is_no_document
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "lzma"}
 Kind = Literal["text", "jsonl", "parquet"]
@@ -130,7 +130,7 @@ def _expand(place: Any, source: Source) -> list[Any]:
     if os.path.lexists(path := os.path.expanduser(place)):
         return [local_input(path)]
     matches = sorted(
-        each for each in _glob(path) if not os.path.isdir(each) and not describes_a_step(os.path.abspath(each))
+        each for each in _glob(path) if not os.path.isdir(each) and not is_no_document(os.path.abspath(each))
     )
     if not matches:
         raise InputError(

@@ -10,6 +10,7 @@ from infra import InputError, open_file
 from infra.storage.schemes import is_in_bucket, is_on_hub, is_remote
 from infra.text import open_text
 from steps.data.sources import hub
+from steps.data.sources.pins import Pin, PinnedBlocks
 from steps.data.sources.waiting import unreachable
 
 _BUFFER_BYTES = 2**16
@@ -44,18 +45,36 @@ class Span(io.RawIOBase):
         return len(data)
 
 
-def open_bytes(url: str) -> tuple[IO[bytes], str]:
-    """Return a seekable stream, and the file's ETag or "" if it has none."""
-    if is_in_bucket(url):
-        file = open_file(url, "rb")
-        details = file.details  # type: ignore[attr-defined]
-        return file, details.get("etag") or details.get("ETag", "")
+def open_bytes(url: str, pin: Pin | None = None) -> tuple[IO[bytes], str]:
+    """Return a seekable stream, and the file's ETag or "" if it has none. The file must be the version of its `pin`."""
     if not is_remote(url):
         return open(url, "rb"), ""
+    stream, etag, version = _open_in_bucket(url) if is_in_bucket(url) else _open_on_web(url)
+    if pin is None:
+        return stream, etag
+    try:
+        pin.require("version", version)
+    except BaseException:
+        stream.close()
+        raise
+    return stream if version else io.BufferedReader(PinnedBlocks(stream, pin), _BUFFER_BYTES), etag
+
+
+def _open_in_bucket(url: str) -> tuple[IO[bytes], str, str]:
+    """Return a stream, its ETag and its version. On GCS the ETag changes even if the same bytes are uploaded again."""
+    file = open_file(url, "rb")
+    details = file.details  # type: ignore[attr-defined]
+    etag = details.get("etag") or details.get("ETag", "")
+    return file, etag, f"{details['size']} bytes with CRC {details['crc32c']}" if details.get("crc32c") else etag
+
+
+def _open_on_web(url: str) -> tuple[IO[bytes], str, str]:
+    """Return a stream, its ETag and its version. A weak ETag does not vouch for the bytes, so it is no version."""
     from steps.data.sources.web import WebFile
 
-    web_file = WebFile(*hub.locate(hub.parse(url))) if is_on_hub(url) else WebFile(url, {})
-    return io.BufferedReader(web_file, _BUFFER_BYTES), web_file.etag or ""
+    file = WebFile(*hub.locate(hub.parse(url))) if is_on_hub(url) else WebFile(url, {})
+    etag = file.etag or ""
+    return io.BufferedReader(file, _BUFFER_BYTES), etag, "" if etag.startswith("W/") else etag
 
 
 def buffered_span(stream: IO[bytes], url: str, end: int = sys.maxsize) -> IO[bytes]:

@@ -62,7 +62,7 @@ def _rendered(
 ) -> Iterator[Rendered]:
     for listed in task.files:
         with RecordFile(listed) as file:
-            etags.append((file.url, file.etag))
+            etags.append((listed.name, file.etag))
             for record in file.records():
                 try:
                     messages, first_scored, tools = conversation_in(record, task.chat)

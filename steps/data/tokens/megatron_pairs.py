@@ -11,7 +11,10 @@ from infra.errors import require_int
 from infra.storage import store_for
 from infra.storage.schemes import BUCKET_SCHEMES, is_in_bucket, is_remote
 from steps.config.mixture import MegatronPair
+from steps.data.sources.names import recorded_name
+from steps.data.sources.pins import Pin
 from steps.data.sources.source import as_input, require_revision
+from steps.data.sources.streams import open_bytes
 from steps.data.tokens.tokenizer_steps import as_tokenizer
 from steps.formats.cache_description import CacheDescription, Stretch, Vocabulary, write_description
 from steps.formats.megatron_index import MegatronIndex
@@ -90,6 +93,9 @@ def _check(config: PairConfig) -> None:
         if (size := file.seek(0, os.SEEK_END)) != index.tokens * index.width:
             fault = "is truncated" if size < index.tokens * index.width else "is too long"
             raise InputError(f"{config.bin} {fault} for its index of {index.tokens:,} tokens; copy both again")
+    if config.revision and is_remote(config.bin):
+        for url in (config.bin, config.idx):
+            open_bytes(url, Pin(recorded_name(url), config.revision))[0].close()
 
     def read(start: int, end: int) -> np.ndarray:
         return np.frombuffer(store.read_range(config.bin, start * index.width, end * index.width), index.dtype)

@@ -16,6 +16,7 @@ import numpy as np
 from executor import InputError, current_attempt
 from infra.checksums import checksum
 from infra.storage import store_for
+from steps.data.shard_map import parse_progress
 from steps.data.sources.documents import Documents, Piece
 from steps.data.sources.files import File
 from steps.formats.byte_corrections import pack_corrections
@@ -24,6 +25,7 @@ from steps.formats.cache_description import (
     CHECKSUMS,
     CORRECTIONS,
     FORMAT,
+    MARKS,
     Stretch,
     block_checksums,
     dtype_for,
@@ -64,13 +66,14 @@ class Shard:
     def unfinished(self) -> list[Reading]:
         return [reading for reading in self.readings if not reading.at_end and reading.quota != 0]
 
-    def as_last_saved(self, folder: str) -> "Shard":
-        if (data := store_for(folder).read(f"{folder}/progress/{self.name}.json")) is None:
+    def as_last_saved(self, folder: str, dtype: str) -> "Shard":
+        """Return the shard as an earlier attempt left it, unless a part of that attempt is gone or cut short."""
+        store = store_for(folder)
+        if (saved := parse_progress(store.read(f"{folder}/progress/{self.name}.json"))) is None:
             return self
-        saved = json.loads(data)
         if saved["format"] != FORMAT or [r["file"] for r in saved["readings"]] != [r.file for r in self.readings]:
             return self
-        return Shard.from_json(saved)
+        return Shard.from_json(saved) if has_all_parts(folder, dtype, saved, store.sizes(folder)) else self
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Shard":
@@ -95,10 +98,11 @@ def fill(task: ShardTask) -> Shard:
 
 class _Filler:
     def __init__(self, task: ShardTask) -> None:
-        self._task, self._shard = task, task.shard.as_last_saved(task.folder)
+        self._task = task
         self._encoder = TextEncoder(files := require_tokenizer(task.folder), task.begin)
         self._separator, self._token_bytes = files.separator, np.array(files.token_bytes)
         self._dtype = np.dtype(dtype_for(len(self._token_bytes)))
+        self._shard = task.shard.as_last_saved(task.folder, self._dtype.str)
         self._buffer, self._corrections = bytearray(), list[tuple[int, int, float]]()
 
     @property
@@ -110,8 +114,8 @@ class _Filler:
             print(f"keeping {self._shard.tokens:,} tokens of an earlier attempt")
         for reading in self._shard.unfinished:
             with Documents(file := self._task.files[reading.file], self._task.text_field) as documents:
-                if reading.etag not in (None, documents.etag):
-                    raise InputError(f"{file.url} changed while it was read; give its source a new revision")
+                if reading.etag and documents.etag not in ("", reading.etag):
+                    raise InputError(f"{file.name} changed while it was read; give its source a new revision")
                 reading.etag = documents.etag
                 self._read(reading, itertools.islice(documents, reading.pieces, None))
             if reading.at_end and not reading.pieces and file.slices == 1:
@@ -182,10 +186,25 @@ class _Filler:
 
 
 def write_part(folder: str, name: str, data: bytes, tokens: int) -> Stretch:
-    file = f"{name}-epoch-{current_attempt().epoch}.bin"
+    """Name the part by its content: a redo then gives the same files, and two attempts never clash over one."""
+    file = f"{name}-{checksum(data)}.bin"
     store_for(folder).write(f"{folder}/{file}", data)
     store_for(folder).write(f"{folder}/{file}{CHECKSUMS}", block_checksums(data, BLOCK_BYTES))
     return Stretch(file, tokens, block_bytes=BLOCK_BYTES)
+
+
+def has_all_parts(folder: str, dtype: str, saved: dict[str, Any], sizes: dict[str, int]) -> bool:
+    """Whether each part that a shard has saved is in the folder, whole and with the files that go with it."""
+    for part in (Stretch(**each) for each in saved["parts"]):
+        size = part.tokens * np.dtype(dtype).itemsize
+        if sizes.get(f"{part.file}") != size:
+            return False
+        if part.block_bytes and sizes.get(f"{part.file}{CHECKSUMS}") != 4 * -(-size // part.block_bytes):
+            return False
+        for ending, expected in ((CORRECTIONS, part.corrections), (MARKS, part.marks)):
+            if expected and checksum(store_for(folder).read(f"{folder}/{part.file}{ending}") or b"") != expected:
+                return False
+    return True
 
 
 def _next_batch(pieces: Iterator[Piece], characters: int) -> list[Piece]:

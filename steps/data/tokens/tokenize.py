@@ -5,6 +5,7 @@ import json
 import os
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from executor import (
@@ -144,10 +145,12 @@ def _tokenize_documents(
 ) -> tuple[CacheDescription, list[dict[str, Any]]]:
     """Return the cache's description, and what was read of each file."""
     from steps.data.tokens.quotas import group, join, share_out
-    from steps.data.tokens.shards import Reading, Shard, ShardTask, fill
+    from steps.data.tokens.shards import Reading, Shard, ShardTask, fill, has_all_parts
 
     folder, tokenizer = config.output_path, require_tokenizer(config.tokenizer)
     vocabulary = copy_tokenizer(tokenizer, folder, tokenizer.begin_ids() if config.begin_token else ())
+    dtype = dtype_for(vocabulary.size)
+    is_whole = partial(has_all_parts, folder, dtype)
     readings, shards = {number: Reading(number) for number in range(len(files))}, list[Shard]()
     # If a file ends short of its quota, the next turn divides the missing tokens among the other files.
     for turn in itertools.count():
@@ -159,20 +162,21 @@ def _tokenize_documents(
         planned = group(wanted, files, turn)
         settings = config.source.text_field, folder, vocabulary.begin, _threads(len(planned))
         tasks = [ShardTask(each, {r.file: files[r.file] for r in each.readings}, *settings) for each in planned]
-        shards += map(Shard.from_json, progress.run(f"tokenize-{turn}", fill, tasks))
+        shards += map(Shard.from_json, progress.run(f"tokenize-{turn}", fill, tasks, is_whole))
         readings |= {reading.file: reading for shard in shards for reading in shard.readings}
     if not tokens:
         raise InputError(f"{files[0].url} holds no document; give it some text")
-    etags = require_one_version([(files[r.file].url, r.etag) for r in readings.values() if r.etag is not None])
-    unfinished = {files[reading.file].url for reading in pending}
-    read = [{"url": url, "etag": etag, "whole": url not in unfinished} for url, etag in etags.items()]
-    return CacheDescription(vocabulary, dtype_for(vocabulary.size), documents, stretches), read
+    opened = [(files[reading.file], reading.etag) for reading in readings.values() if reading.etag is not None]
+    etags = require_one_version([(file.name, etag) for file, etag in opened])
+    read = _describe_readings([file for file, _ in opened], etags, [files[reading.file] for reading in pending])
+    return CacheDescription(vocabulary, dtype, documents, stretches), read
 
 
 def _tokenize_conversations(
     config: TokenizeConfig, files: list[File], progress: ShardMap
 ) -> tuple[CacheDescription, list[dict[str, Any]]]:
     from steps.data.tokens.chat_shards import ChatTask, fill
+    from steps.data.tokens.shards import has_all_parts
 
     assert config.format
     chat, folder, tokenizer = config.format, config.output_path, require_tokenizer(config.tokenizer)
@@ -183,13 +187,19 @@ def _tokenize_conversations(
     vocabulary = copy_tokenizer(tokenizer, folder, template.begin)
     groups = in_shards(files, lambda file: file.size, shard_map.SHARD_BYTES)
     tasks = [ChatTask(f"shard-{n:05d}", each, chat, folder, _threads(len(groups))) for n, each in enumerate(groups)]
-    results = progress.run("tokenize", fill, tasks)
+    dtype = dtype_for(vocabulary.size)
+    results = progress.run("tokenize", fill, tasks, partial(has_all_parts, folder, dtype))
     _write_counts(folder, counts := sum((Counter(each["counts"]) for each in results), Counter()), files)
     stretches = [Stretch(**part) for each in results for part in each["parts"]]
     etags = require_one_version([etag for each in results for etag in each["etags"]])
-    read = [{"url": url, "etag": etag, "whole": True} for url, etag in etags.items()]
-    dtype = dtype_for(vocabulary.size)
+    read = _describe_readings(files, etags, unfinished=[])
     return CacheDescription(vocabulary, dtype, counts["kept"], stretches, too_long=chat.too_long), read
+
+
+def _describe_readings(opened: list[File], etags: dict[str, str], unfinished: list[File]) -> list[dict[str, Any]]:
+    cut = {file.name for file in unfinished}
+    names = dict.fromkeys(file.name for file in opened)
+    return [{"url": name, "etag": etags.get(name, ""), "whole": name not in cut} for name in names]
 
 
 def _write_counts(folder: str, counts: Counter[str], files: list[File]) -> None:

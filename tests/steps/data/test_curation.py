@@ -5,13 +5,11 @@ import gzip
 import json
 import random
 from pathlib import Path
-from unittest.mock import Mock
 
 import pyarrow.parquet
 import pytest
 
 from executor import InputError
-from executor.graph import Graph
 from steps import Source, Task, decontaminate_step, dedup_step, filter_step, map_step
 from steps.data.curation.words import word_hashes
 from tests.support.corpus import documents, expected_ids, ids_in, packed, write_tokenizer
@@ -28,27 +26,6 @@ def texts_in(folder):
 
 def counts_in(folder):
     return json.loads(Path(folder, "counts.json").read_text())
-
-
-@pytest.fixture
-def make(tmp_path, monkeypatch):
-    """Run a step in this process, with tiny shards, buffers and buckets."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("steps.data.shard_map.spread", lambda fn, items, **_: list(map(fn, items)))
-    monkeypatch.setattr("steps.data.curation.passes.current_attempt", Mock)
-    monkeypatch.setattr("steps.data.curation.passes._LEAST_SHARD_BYTES", 1)
-    monkeypatch.setattr("steps.data.curation.passes._PART_BYTES", 3000)
-    monkeypatch.setattr("steps.data.curation.repeats._MOST_KEYS", 500)
-    monkeypatch.setattr("steps.data.curation.exchange.BUFFER_ENTRIES", 100)
-
-    def run(step):
-        for node in Graph([step], f"{tmp_path}/outputs").nodes:
-            node.hooks.check_inputs()
-            node.step.fn(node.config)
-            Path(node.path, ".stepstone").mkdir(exist_ok=True)
-        return node.path
-
-    return run
 
 
 def saved(texts, name="a.jsonl"):
