@@ -41,16 +41,16 @@ class File(NamedTuple):
 
 def list_files(source: Source) -> list[File]:
     """List a source's files in the order given. A folder or glob is sorted by name, and skips hidden files."""
-    found = []
+    by_place = []
     for place in source.files:
         if not (matches := sorted(_matches(place, source))):
             raise InputError(f"no file matches {place}; check the path")
-        revision = _revision_of(place, source, check_step_files([file.url for file in matches]))
+        by_place.append((place, matches))
+    in_steps, found = check_step_files([file.url for _, matches in by_place for file in matches]), []
+    for place, matches in by_place:
+        revision = _revision_of(place, source, is_in_a_step=any(file.url in in_steps for file in matches))
         if revision is not None and [file.url for file in matches] != [place]:
-            names = recorded_names(file.url for file in matches)
-            entries = zip(names, (file.size for file in matches), strict=True)
-            aspect = f"files in {recorded_name(source.listing)}" if source.listing else "files"
-            Pin(recorded_name(place.rstrip("/")), revision).require_listing(aspect, entries)
+            _pin_list(Pin(recorded_name(place.rstrip("/")), revision), matches, source.listing)
         found += [file._replace(stated_format=source.format, revision=revision) for file in matches]
     for url, count in Counter(file.url for file in found).items():
         format_of(url, source.format)
@@ -80,13 +80,18 @@ def split_large(files: list[File], most_bytes: int) -> list[File]:
     return result
 
 
-def _revision_of(place: str, source: Source, files_in_steps: set[str]) -> str | None:
+def _revision_of(place: str, source: Source, *, is_in_a_step: bool) -> str | None:
     """Return the revision under which a place is pinned. Hashes cover local files, and records this prefix's steps."""
     if is_on_hub(place):
         return hub.parse(place).revision
     job = running_job()
-    is_own_output = bool(files_in_steps and job and place.startswith(f"{job.prefix}/"))
+    is_own_output = is_in_a_step and job is not None and place.startswith(f"{job.prefix}/")
     return source.revision if is_remote(place) and not is_own_output else None
+
+
+def _pin_list(pin: Pin, files: list[File], listing: str | None) -> None:
+    entries = zip(recorded_names(file.url for file in files), (file.size for file in files), strict=True)
+    pin.require_listing(f"files in {recorded_name(listing)}" if listing else "files", entries)
 
 
 def _matches(place: str, source: Source) -> list[File]:

@@ -1,6 +1,7 @@
 """A remote file's URL and revision stand for one content, and no secret in a URL is stored."""
 
 import json
+import struct
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,17 @@ import pytest
 from executor import InputError
 from executor.records.state import Result, State, update_state
 from infra.storage import store_for
-from steps import Chat, Source, Task, characters_step, dedup_step, hub_tokenizer_step, tokenize_step
+from steps import (
+    Chat,
+    Source,
+    Task,
+    characters_step,
+    dedup_step,
+    fetch_model_step,
+    hub_tokenizer_step,
+    megatron_tokens,
+    tokenize_step,
+)
 from steps.data.shard_map import ShardMap
 from steps.data.sources.documents import sample_text
 from steps.data.sources.names import recorded_name
@@ -86,6 +97,27 @@ def test_a_branch_on_the_hub_is_pinned(make, site, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "another-machine")
     with pytest.raises(InputError, match=f"tokenizer_config.json {CHANGED}"):
         make(hub_tokenizer_step("o/n", revision="main"))
+
+
+def test_a_fetched_model_is_pinned(make, site, monkeypatch):
+    monkeypatch.setattr("steps.weights.fetch.read_config", lambda folder: None)
+    site.files |= {f"o/n/resolve/main/{name}": b"{}" for name in ("config.json", "model.safetensors")}
+    make(fetch_model_step("first", "o/n", revision="main"))
+    site.files["o/n/resolve/main/model.safetensors"] = b"[]"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "another-machine")
+    with pytest.raises(InputError, match=f"model.safetensors {CHANGED}"):
+        make(fetch_model_step("second", "o/n", revision="main"))
+
+
+def test_a_megatron_pair_in_a_bucket_is_pinned(make, bucket):
+    def check(*ids):
+        store_for(bucket).write(f"{bucket}/a.bin", struct.pack("<3H", *ids))
+        make(megatron_tokens("pair", f"{bucket}/a", null_vocab_size=9, revision="v1").checked)
+
+    store_for(bucket).write(f"{bucket}/a.idx", struct.pack("<9sQBQQiq2q", b"MMIDIDX", 1, 8, 1, 2, 3, 0, 0, 1))
+    check(1, 2, 9)
+    with pytest.raises(InputError, match=f"a.bin {CHANGED}"):
+        check(2, 1, 9)
 
 
 def test_every_kind_of_step_heeds_the_pin(make, site, tmp_path):
