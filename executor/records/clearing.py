@@ -19,7 +19,7 @@ def begin_clearing(state: State, reason: str, *, keep: bool = True) -> None:
     """Mark a state for clearing. Once it is written, the step is no longer cached, though its files are still there."""
     aside = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{new_id()[:8]}" if keep else None
     stored = layout.stored_fields(state)
-    former = {name: stored[name] for name in ("recipe", "accepted", "checkpoint", "result") if keep}
+    former = {name: stored[name] for name in ("recipe", "accepted", "checkpoint", "result", "found_files") if keep}
     state.clearing = state.clearing or Clearing(aside, reason, former)
     state.former, state.only_if_changed = former_of(state.result) if state.result else state.former, False
     if state.result and not keep:
