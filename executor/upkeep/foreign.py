@@ -1,11 +1,9 @@
 """Recognise files that Stepstone never made. No run could make them again, so clean-up must spare them."""
 
-import re
 from collections.abc import Iterable
 
+from executor.records.outputs import is_staged
 from executor.records.state import Result
-
-_TEMPORARY = re.compile(r"\.[0-9a-f]{8}\.tmp\Z")
 
 
 def why_foreign(files: Iterable[str], result: Result | None, *, found_files: bool) -> str | None:
@@ -14,5 +12,5 @@ def why_foreign(files: Iterable[str], result: Result | None, *, found_files: boo
         return "its files were adopted, and Stepstone did not make them"
     if found_files:
         return "its folder may have held files before the step first ran"
-    added = sorted(name for name in files if result and name not in result.outputs and not _TEMPORARY.search(name))
+    added = sorted(name for name in files if result and name not in result.outputs and not is_staged(name))
     return f"{added[0]} was added after the step had finished" if added else None

@@ -1,10 +1,10 @@
 """Tell the documents in a step's folder from its other files."""
 
-import re
 from collections.abc import Collection
 
 from executor.process.attempt import running_job
 from executor.records.layout import META, SUMMARY_FILE
+from executor.records.outputs import is_staged
 from executor.records.state import State, read_state
 from infra import InputError
 from infra.storage import read_each, store_for
@@ -12,13 +12,12 @@ from infra.storage.schemes import is_in_bucket, is_remote
 
 COUNTS_FILE, DROPPED_FILE = "counts.json", "dropped.json"
 _FIGURES = (".plotly.json", ".svg", ".png", ".jpg")
-_TEMPORARY = re.compile(r"\.[0-9a-f]{8}\.tmp\Z")
 
 
 def is_no_document(url: str) -> bool:
     """Whether a file is a step's summary, counts or figure, or what a killed write has left behind."""
     folder, _, name = url.rpartition("/")
-    if _TEMPORARY.search(name):
+    if is_staged(name):
         return True
     if name not in (SUMMARY_FILE, COUNTS_FILE, DROPPED_FILE) and not name.lower().endswith(_FIGURES):
         return False

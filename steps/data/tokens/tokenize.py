@@ -17,6 +17,7 @@ from executor import (
     runtime_field,
     this_output_path,
 )
+from executor.process.attempt import vouch_for_checksums
 from infra import machine
 from infra.errors import require_int, require_type
 from infra.storage import store_for
@@ -136,6 +137,7 @@ def _tokenize(config: TokenizeConfig) -> None:
         if name.startswith("shard-") and name.partition(".")[0] + ".bin" not in used:
             store.delete(f"{folder}/{name}")
     progress.finish()
+    vouch_for_checksums()  # Each part is named by its checksum.
     unit = "conversations" if config.format else "documents"
     print(f"{description.tokens:,} tokens in {description.documents:,} {unit}")
 
