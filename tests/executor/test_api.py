@@ -22,7 +22,7 @@ def returning(name, value, *inputs):
     return ExecutorStep(name, work, config)
 
 
-def test_json_values_come_back_also_when_cached_and_others_are_ignored(tmp_path, monkeypatch):
+def test_json_values_come_back_also_when_cached_and_others_raise(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["kernel", "--no-such-flag"])
     values = {"data": {"é": [1, 2.5, None, True, math.inf]}, "zero": 0, "set": {1}, "keys": {1: 2}}
     steps = [returning(name, value) for name, value in values.items()]
@@ -30,19 +30,27 @@ def test_json_values_come_back_also_when_cached_and_others_are_ignored(tmp_path,
     assert ({each.state for each in planned.values()}, (tmp_path / "out").exists()) == ({"todo"}, False)
     for state in ("done", "cached"):
         results = run_steps(steps, prefix=tmp_path / "out")
-        assert [results[step].value for step in steps] == [values["data"], 0, None, None]
+        assert [results[step].value for step in steps[:2]] == [values["data"], 0]
+        for name, problem in (("set", "a value of type set"), ("keys", "a key of type int")):
+            with pytest.raises(InputError, match=problem):
+                _ = results[name].value
+            assert problem in repr(results[name])
         assert (results["data"].state, results["data"].path) == (state, planned["data"].path)
         assert Path(results["data"], "ran").read_text() == "x"
 
 
 def test_an_edit_is_drift_until_it_is_forced(tmp_path):
     run_steps(returning("a", 1), prefix=tmp_path)
-    stale = run_steps(returning("a", 2), prefix=tmp_path)["a"]
-    assert (stale.value, stale.drift) == (1, ('["value"]: 1 → 2',))
-    with pytest.raises(RunFailed, match="drift"):
-        run_steps(returning("a", 2), prefix=tmp_path, strict=True)
+    with pytest.raises(RunFailed, match=r"(?s)1 → 2.*force_drifted=True.*accept_drifted=True") as caught:
+        run_steps([returning("b", 3, returning("a", 2)), returning("other", 4)], prefix=tmp_path)
+    stale = caught.value.results
+    assert (stale["a"].drift, stale["b"].state, stale["other"].value) == (('["value"]: 1 → 2',), "blocked", 4)
+    with pytest.raises(InputError, match="a has drifted"):
+        _ = run_steps(returning("a", 2), prefix=tmp_path, dry_run=True)["a"].value
     fresh = run_steps(step := returning("a", 2), prefix=tmp_path, force=[step])["a"]
     assert (fresh.value, fresh.drift, fresh.state) == (2, (), "done")
+    assert run_steps(returning("a", 3), prefix=tmp_path, force_drifted=True)["a"].value == 3
+    assert run_steps(returning("a", 4), prefix=tmp_path, accept_drifted=True)["a"].value == 3
 
 
 def test_a_failure_raises_with_the_traceback_and_all_results(tmp_path):

@@ -31,7 +31,7 @@ def test_a_changed_plain_field_is_drift_with_both_values(project):
     project.write("executor_main([step('b', step('a', plain=0.003))])")
     path = project.run()["a"]["output_path"]
     project.edit("0.003", "0.001")
-    for result in (project.plan(), project.run()):
+    for result in (project.plan(), project.run(status=1)):
         assert (result["a"]["state"], result["a"]["output_path"]) == ("cached", path)
         assert result.drift("a") == ['["plain"]: 0.003 → 0.001']
         assert "0.003 → 0.001" in result.text
@@ -141,7 +141,7 @@ def test_numbers_that_hide_from_a_plain_reading(project, source, options, drifts
     for number in ("111", "222"):
         (project.folder / "numbers.json").write_text(f"[{number}]")
         project.write(f"{source}executor_main([step('a', {options})])".replace("111", number))
-        run = project.run()
+        run = project.run(status=int(drifts and number == "222"))
     assert (run["a"]["state"], bool(run.drift("a"))) == ("cached", drifts)
 
 
@@ -158,9 +158,10 @@ def test_a_queued_step_runs_the_code_that_was_planned(project):
 def test_an_input_redone_by_another_experiment_is_drift(project):
     project.write("executor_main([step('b', step('a'))])")
     project.run()
-    project.edit("step('b', step('a'))", "step('a')")
+    project.edit("step('b', step('a'))", "step('a', fn=lambda config: write(config, 'value', 'new'))")
     key = project.run("--force", "a")["a"]["output_path"].rpartition("/")[2]
-    project.edit("step('a')", "step('b', step('a'))")
+    project.edit("[step('a'", "[step('b', step('a'"), project.edit("))])", ")))])")
+    assert [step["name"] for step in project.stepstone("ls").json["steps"] if step["drift"]] == ["b"]
     assert project.plan().drift("b") == [f"input {key} was redone"]
 
 
@@ -169,7 +170,7 @@ def test_a_nonblocking_input_is_not_run_and_its_advance_is_drift(project):
     assert output(project.run()["b"]) == "b(0,nothing)"
     assert project.ran() == ["b"]
     project.edit("([step", "([a, step")
-    project.run()
+    project.run(status=1)
     assert "has advanced: nothing → finished" in project.plan().drift("b")[0]
 
 
@@ -219,21 +220,28 @@ def test_a_value_that_changes_after_its_source_was_accepted_is_drift(project):
     assert project.plan(N="2").drift("a") == ["N: 2 → 3"]
 
 
-def test_remaking_an_input_is_foreseen_and_can_be_accepted_in_the_same_run(project):
-    project.write("a = step('a'); executor_main([step('b', a), *[step('c', a)] * ('MORE' in os.environ)])")
+UNSTEADY = "a = step('a', fn=lambda config: write(config, 'value', str(time.time())))\n"
+
+
+def test_an_input_that_is_made_again_differently_blocks_what_was_made_from_it(project):
+    project.write(
+        UNSTEADY + "b = step('b', a); executor_main([b, *[step('c', a), step('d', b)] * ('MORE' in os.environ)])"
+    )
     key = (path := project.run()["a"]["output_path"]).rpartition("/")[2]
     shutil.rmtree(path)
     project.ran()
-    assert project.run("--strict", status=1, MORE="1").drift("b") == [f"input {key} is to be made again by this run"]
-    assert project.ran() == []
-    project.run("--strict", "--accept", "^b", MORE="1")
-    assert project.run("--strict", MORE="1").states == dict.fromkeys("abc", "cached")
+    assert "must come out the same" in project.plan("--strict", MORE="1").text
+    run = project.run(status=1, MORE="1")
+    assert (run.drift("b"), run.states["d"], project.ran()) == ([f"input {key} was redone"], "blocked", ["c"])
+    shutil.rmtree(path)
+    project.run("--accept", "^[bc]", MORE="1")
+    assert project.run("--strict", MORE="1").states == dict.fromkeys("abcd", "cached")
 
 
 def test_an_input_that_vanishes_during_a_run_is_judged_when_it_has_been_remade(project):
-    project.write("a = step('a'); executor_main([step('b', a), step('c', a, step('slow'))])")
+    project.write(UNSTEADY + "executor_main([step('b', a), step('c', a, step('slow'))])")
     path = project.run("--run-only", "b")["a"]["output_path"]
-    run = project.start_held("slow", "--strict")
+    run = project.start_held("slow")
     shutil.rmtree(path)
     project.let_go("slow")
     assert run.finish(1).drift("b") == [f"input {path.rpartition('/')[2]} was redone"]

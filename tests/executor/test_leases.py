@@ -167,7 +167,7 @@ def test_the_record_tells_how_the_result_was_made(project):
     with open(state_url(run["b"]["output_path"])) as file:
         record = json.load(file)
     assert (record["format"], record["holder"], record["result"]["outputs"]) == (2, None, {"value": 9})
-    assert list(record["recipe"]["inputs"].values()) == [read_state(run["a"]["output_path"]).result.id]
+    assert list(record["recipe"]["inputs"].values()) == [read_state(run["a"]["output_path"]).result.content_id]
     assert "def work" in record["recipe"]["code"]["work"]
     assert {"git_commit", "python", "packages", "who"} <= record["result"]["provenance"].keys()
 

@@ -114,20 +114,13 @@ def test_what_cannot_be_recorded_is_named_until_it_is_marked(project):
     )
     (project.folder / "late.json").write_text("1")
     project.write("import helpers\nexecutor_main([step('a', fn=helpers.act)])")
-    names = ["LARGE", "LATE", "LOCK", "MODE", "importlib.import_module", "sys.argv"]
+    names = ["LARGE", "LATE", "LOCK", "importlib.import_module", "sys.argv"]
     run = project.run("--strict")
     assert untracked(run) == untracked(project.plan("--strict")) == names
     assert "untracked: LOCK: it holds a " in run.text
     assert "give the step unversioned=['LOCK']" in run.text
     project.edit("helpers.act", f"helpers.act, unversioned={names}")
     assert untracked(project.plan("--strict")) == []
-
-
-def test_a_variable_that_a_step_names_and_reads_is_tracked(project):
-    project.write("executor_main([step('a', fn=lambda config: os.environ['MODE'], env_vars=['MODE'])])")
-    assert untracked(project.run(MODE="fast")) == []
-    project.plan("--strict", MODE="fast")
-    assert project.plan(MODE="slow").drift("a") == ["MODE: the content changed"]
 
 
 @pytest.mark.parametrize(

@@ -194,6 +194,7 @@ def test_force_redoes_dependents_and_sets_the_old_outputs_aside(anywhere):
     anywhere.write("executor_main([step('c', step('b', step('a')))])")
     anywhere.run()
     anywhere.ran()
+    anywhere.edit("step('a'))", "step('a'), fn=lambda config: (work(config), write(config, 'more', '')))")
     assert anywhere.run("--force", "^b").states == {"a": "cached", "b": "done", "c": "done"}
     aside = anywhere.stepstone("gc").json["items"]
     assert sorted(output({"output_path": item["path"]}, "files/value") for item in aside) == [

@@ -139,7 +139,7 @@ def test_a_force_that_is_cut_short_is_remembered_for_the_trials_that_it_hid(proj
     (project.folder / "hold-try").mkdir()
     project.start_held("try/1", "--force", "try/1", "--force", "try/[23]").kill_everything()
     project.let_go("try/1"), project.ran(), project.run()
-    assert project.ran() == ["after", "try/1", "try/2", "try/3"]
+    assert project.ran() == ["try/1", "try/2", "try/3"]
 
 
 def test_gc_spares_what_an_undecided_search_may_come_back_to(project):
