@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from executor.identity.modules import ModuleSource
 from executor.identity.reach import Place
+from executor.process.credentials import Credentials
 from executor.records.state import Checkpoint
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -55,6 +56,7 @@ class WorkerJob:
     is_debugged: bool = False  # It has the driver's terminal, and opens a debugger after an error.
     is_remote: bool = False  # Its connection to the driver can break while its host is still up.
     storage_env: dict[str, str] = field(default_factory=dict)  # The variables that give access to its stores.
+    credentials: Credentials | None = None
 
     @property
     def unwatched_seconds(self) -> float:

@@ -1,10 +1,13 @@
 """Pickle a call for a worker. A worker does not run the script, so all that the script defines is pickled by value."""
 
+import dataclasses
 import functools
+import inspect
 import io
 import marshal
 import pickle
 import pkgutil
+import sys
 import types
 import typing
 from collections.abc import Callable
@@ -23,16 +26,18 @@ def dumps(value: Any, number_of: Callable[[Any], int | None] | None = None, file
     The name of each file whose code is in the pickle is added to `files`.
     """
     buffer = io.BytesIO()
-    pickler = _Pickler(buffer) if number_of is None else _NumberingPickler(buffer, number_of)
+    pickler = Pickler(buffer) if number_of is None else _NumberingPickler(buffer, number_of)
     pickler.files = set() if files is None else files
     pickler.dump(value)
     return buffer.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
+class Pickler(cloudpickle.Pickler):
     """Handles the wrappers that cloudpickle would pickle by name, though it pickles the script's functions by value."""
 
-    files: set[str]
+    def __init__(self, file: io.BytesIO) -> None:
+        self.files: set[str] = set()
+        super().__init__(file)
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:  # cloudpickle would drop the name of its file, which tracebacks need.
@@ -49,10 +54,12 @@ class _Pickler(cloudpickle.Pickler):
             if isinstance(value, typing.NewType):
                 return typing.NewType, (value.__name__, value.__supertype__), {"__module__": "__main__"}
             raise pickle.PicklingError(f"a worker cannot import {value!r} from the script; define it in a module")
+        if reduction is not NotImplemented and _is_equinox_class(value):
+            reduction[1][3].update(_declaration_of(value))  # This is the body of the class when it is created.
         return reduction
 
 
-class _NumberingPickler(_Pickler):
+class _NumberingPickler(Pickler):
     def __init__(self, file: io.BytesIO, number_of: Callable[[Any], int | None]) -> None:
         self._number_of = number_of
         super().__init__(file)
@@ -63,6 +70,25 @@ class _NumberingPickler(_Pickler):
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def _is_equinox_class(value: Any) -> bool:
+    base = getattr(sys.modules.get("equinox"), "Module", None)
+    return base is not None and isinstance(value, type) and issubclass(value, base)
+
+
+def _declaration_of(cls: Any) -> dict[str, Any]:
+    """Return a class's own fields. Equinox reads them when it creates a class, and cloudpickle adds them only later."""
+    annotated = inspect.get_annotations(cls)
+    own = {field.name: field for field in dataclasses.fields(cls) if field.name in annotated}
+    body: dict[str, Any] = own | {"__annotations__": dict.fromkeys(own, object)}
+    if "__init__" in vars(cls) and not cls.__dataclass_params__.init:
+        body["__init__"] = _own_constructor
+    return body
+
+
+def _own_constructor(self: object) -> None:
+    """Stands for a class's own `__init__` until that is set."""
 
 
 def _is_pickled_by_name_in_script(value: Any) -> bool:

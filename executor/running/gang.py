@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from executor.backends import Host
+from executor.process.credentials import credentials_for
 from executor.process.messages import (
     CHECKPOINT_GRACE_SECONDS,
     MOST_WAITING_EVENTS,
@@ -65,6 +66,7 @@ class Gang:
         self._job = job
         try:
             coordinator = self._hosts[0].free_address() if len(self._hosts) > 1 else None
+            job = dataclasses.replace(job, credentials=credentials_for(len(self._hosts)))
             for rank, host in enumerate(self._hosts):
                 own = dataclasses.replace(job, rank=rank, hosts=len(self._hosts), coordinator=coordinator)
                 self._running[rank] = host.start(own, partial(self._emit, rank))

@@ -13,13 +13,13 @@ from infra.errors import require_int
 from infra.storage import store_for
 from steps.config.mesh import MeshConfig
 from steps.config.mixture import check_tokens
-from steps.config.model import ModelConfig
 from steps.config.precision import Precision
 from steps.config.run import TrainConfig
 from steps.formats.run_result import require_result
 from steps.shipped import shipped_step
 from steps.training.given_runs import after_searches, config_of
 from steps.training.train_step import join_gang
+from steps.training.trained_model import RunModel
 
 FORMAT = 1
 
@@ -28,7 +28,7 @@ FORMAT = 1
 class Scoring:
     """The settings for scoring text with a run's model. Each follows from the run, or does not change the scores."""
 
-    model: ModelConfig | None  # With None, it is read from the model's folder.
+    model: RunModel
     mp: str
     overlap: int
     has_average: bool
@@ -37,10 +37,11 @@ class Scoring:
     compile_cache: Any
 
     @classmethod
-    def of_run(cls, run: TrainConfig, resources: ResourceConfig | None) -> "Scoring":
+    def of_run(cls, run: TrainConfig, resources: ResourceConfig | None, trust_code: bool) -> "Scoring":
         trainer, resources = run.trainer, resources or run.resources
         has_average = trainer.ema_beta is not None
-        return cls(run.model, run.mp, run.overlap, has_average, trainer.mesh, resources, trainer.compile_cache)
+        model = RunModel.of(run.model, trust_code)
+        return cls(model, run.mp, run.overlap, has_average, trainer.mesh, resources, trainer.compile_cache)
 
 
 @dataclass(frozen=True)
@@ -66,16 +67,18 @@ def evaluate_step(
     *,
     max_sequences: int | None = None,
     resources: ResourceConfig | None = None,
+    trust_code: bool = False,
     **options: Any,
 ) -> ExecutorStep:
     """Make a step that scores a run's final weights on each whole set, or on up to `max_sequences` of each.
 
-    By default the step uses the same resources as the run.
+    By default the step uses the same resources as the run. `trust_code` lets it run a block's code that somebody else's
+    run stored.
     """
     config = config_of(run, "evaluate_step")
     if not isinstance(sets, Mapping) or not sets:
         raise InputError(f"evaluate_step takes tokens by name, such as {{'test': test_tokens}}, not {sets!r}")
-    scoring = Scoring.of_run(config, resources)
+    scoring = Scoring.of_run(config, resources, trust_code)
     work = EvaluateConfig(run, dict(sets), max_sequences, scoring)
     options = {"env_vars": run.env_vars, "resources": scoring.resources} | options
     return shipped_step(name, _evaluate, work, options, hooks=Hooks(check_config=EvaluateConfig.check_config))
@@ -93,10 +96,10 @@ def _evaluate(config: EvaluateConfig) -> None:
     from steps.formats.token_reader import check_caches
 
     result = require_result(config.run)
-    assert scoring.model
-    held_out = HeldOutSets(config.sets, Cut(scoring.model.max_seq_len, scoring.overlap), config.max_sequences)
-    check_caches(list(held_out.caches.values()), scoring.model.vocab_size, result.tokenizer_digest)
-    model = model_for_scoring(scoring.model, Precision.parse(scoring.mp), scoring.mesh)
+    settings = scoring.model.load(config.run)
+    held_out = HeldOutSets(config.sets, Cut(settings.max_seq_len, scoring.overlap), config.max_sequences)
+    check_caches(list(held_out.caches.values()), settings.vocab_size, result.tokenizer_digest)
+    model = model_for_scoring(settings, Precision.parse(scoring.mp), scoring.mesh)
     current_attempt().doing("compiling and scoring")
     metrics = held_out.evaluate(with_stored_weights(model, config.run), "eval")
     if scoring.has_average:

@@ -1,24 +1,25 @@
 """Score and sample a trained model from Python."""
 
 import os
-import warnings
 from typing import Any
 
 from executor import ExecutorStep, InputError
 from executor.flags import choose_prefix
-from executor.graph import Graph
+from executor.graph import Graph, Node
 from executor.planning.plan import Plan
 from executor.planning.selection import Selection
 from infra.errors import require_int, require_number, require_type
 from steps.analysis.model_runner import Messages, ModelRunner, find_model, items_of
+from steps.config.run import TrainConfig
 from steps.data.tasks import Task
+from steps.training.trained_model import RunModel
 
 
 class LoadedModel:
     """A model in float32 on one device of this process, as `load_model` returns it. Its first use loads the weights."""
 
-    def __init__(self, folder: str) -> None:
-        self._runner = ModelRunner(folder)
+    def __init__(self, folder: str, model: RunModel | None = None) -> None:
+        self._runner = ModelRunner(folder, model or RunModel())
 
     def __repr__(self) -> str:
         return f"<LoadedModel {self._runner.folder}>"
@@ -48,27 +49,38 @@ class LoadedModel:
         return self._runner.sample(messages, tokens, temperature, seed, is_chat=True)[0]
 
 
-def load_model(run: ExecutorStep | str | os.PathLike, prefix: str | os.PathLike | None = None) -> LoadedModel:
+def load_model(
+    run: ExecutorStep | str | os.PathLike, prefix: str | os.PathLike | None = None, *, trust_code: bool = False
+) -> LoadedModel:
     """Load the final weights of a run, or a Hugging Face model.
 
     `run` is one of `load_runs`, a result of `run_steps`, a folder, a step or its name under `prefix`, or a name on the
-    Hugging Face hub. A run with a block of your own brings its code along, so load only runs that you trust.
+    Hugging Face hub. A run with a block of its own brings its code along. Unless one of your own runs stored that
+    code, it runs only with `trust_code`.
     """
     place = choose_prefix(prefix)
     if isinstance(run, ExecutorStep):
-        return LoadedModel(_folder_of_step(run, place))
+        node = _finished_node(run, place)
+        declared = node.config.model if isinstance(node.config, TrainConfig) else None
+        return LoadedModel(node.path, RunModel.of(declared, trust_code))
     if not isinstance(run, str | os.PathLike):
         raise InputError(f"load_model takes one run, step, folder or name, not {run!r:.80}")
-    return LoadedModel(find_model(os.fspath(run), place))
+    return LoadedModel(find_model(os.fspath(run), place), RunModel.of(None, trust_code))
 
 
-def _folder_of_step(step: ExecutorStep, prefix: str) -> str:
+def _finished_node(step: ExecutorStep, prefix: str) -> Node:
     plan = Plan(Graph([step], prefix), Selection.of((), (), ()))
-    if not (node := plan.graph.by_step.get(step)) or plan.entries[node].state != "cached":
+    node = plan.graph.by_step.get(step)
+    entry = plan.entries[node] if node else None
+    if entry and (entry.state == "blocked" or (entry.state == "cached" and entry.drift)):
+        why = entry.reason if entry.state == "blocked" else "; ".join(map(str, entry.drift))
+        raise InputError(
+            f"{step.name} would now be made differently ({why}); "
+            "redo what has drifted with --force, or keep it with --accept"
+        )
+    if not node or not entry or entry.state != "cached":
         raise InputError(f"{step.name} has not finished under {prefix}; run it first, or pass its prefix=")
-    if drift := plan.entries[node].drift:
-        warnings.warn(f"{step.name} would now be made differently: {'; '.join(map(str, drift))}", stacklevel=3)
-    return node.path
+    return node
 
 
 def _check_sampling(tokens: int, temperature: float, seed: int) -> None:

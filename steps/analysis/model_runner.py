@@ -23,6 +23,7 @@ from steps.formats.model_settings import stop_ids
 from steps.formats.run_result import read_result
 from steps.formats.task_scores import TaskScores
 from steps.formats.text_encoding import TextEncoder
+from steps.training.trained_model import RunModel
 from steps.weights.fetch import download
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ Messages = str | Sequence[Mapping[str, str]]
 class ModelRunner:
     """A model in float32 on one device. JAX and the weights are loaded only once the input has been checked."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, model: RunModel) -> None:
         if result := read_result(folder):
             result.require_success()
         elif "checkpoints" in store_for(folder).children(folder).folders:
@@ -44,6 +45,8 @@ class ModelRunner:
         else:
             read_config(folder)
         self.folder, self._encoder = folder, TextEncoder.of_model(folder)
+        # A block's code is loaded at once, so that a refusal comes from the call that can be corrected.
+        self._config = model.load(folder) if result and result.has_own_block else None
 
     def score_text(self, text: str) -> dict[str, Any]:
         ids = self._encoder.encode_document(text := _checked("the text", text))
@@ -88,7 +91,7 @@ class ModelRunner:
     def _model(self) -> "ShardedModel":
         from steps.core.finished_model import model_on_one_device
 
-        return model_on_one_device(self.folder)
+        return model_on_one_device(self.folder, config=self._config)
 
     @cached_property
     def _sampler(self) -> "Sampler":

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import sys
 
 from executor.display.table import columns
 from executor.exits import OK
@@ -16,6 +15,7 @@ from steps.analysis.tasks.scoring import scores_table
 from steps.command.base import Command, Report, show_lines
 from steps.data.standard_tasks import STANDARD_TASKS, standard_task
 from steps.data.tasks import Task
+from steps.training.trained_model import RunModel
 
 _MODEL_HELP = "a name on the Hugging Face hub, a folder with such a model, or a finished run by path or name"
 
@@ -65,12 +65,17 @@ def sample(arguments: argparse.Namespace, report: Report) -> int:
 
 
 def _load(arguments: argparse.Namespace) -> ModelRunner:
-    sys.path.append(os.getcwd())  # A block of the user's own may import the modules of its experiment.
-    return ModelRunner(find_model(arguments.model, choose_prefix(arguments.prefix)))
+    folder = find_model(arguments.model, choose_prefix(arguments.prefix))
+    return ModelRunner(folder, RunModel.of(None, arguments.trust_code))
+
+
+def _model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    parser.add_argument("--trust-code", action="store_true", help="run a block's code that somebody else's run stored")
 
 
 def _eval_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    _model_arguments(parser)
     # With nargs="?", argparse would refuse a FILE that follows a flag.
     parser.add_argument("file", metavar="FILE", help="text, taken as one document; not with --task").required = False
     parser.add_argument("--task", metavar="FILE", help=f"a task's items, or one of {', '.join(STANDARD_TASKS)}")
@@ -79,7 +84,7 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _sample_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    _model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument("--chat", action="store_true", help="take the prompt as a user's message, and give the reply")
     parser.add_argument("--tokens", type=int, default=64, metavar="N", help="at most this many (default 64)")

@@ -45,7 +45,7 @@ def plan(arguments: argparse.Namespace, report: Report) -> int:
     if not arguments.compile:
         return OK
     show_lines(arguments, ["Compiling the first, which may take minutes."])
-    plans[0] |= (compiled := compile_elsewhere(run_to_compile(described, job), found[0]))
+    plans[0] |= (compiled := compile_elsewhere(run_to_compile(described, job, arguments.trust_code), found[0]))
     show_lines(arguments, [f"  compiled: {summarise_compiled(compiled, found[0])}"])
     return FAILED if "compiler_error" in compiled else OK
 
@@ -105,6 +105,7 @@ def _plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--runtime", choices=RUNTIMES, help="jax, unless a flag needs megatron, or a config.json is of DeepSeek's kind")
     add("--precision", choices=["bfloat16", "float32"], help="of computation; bfloat16, and on a CPU float32")
     add("--compile", action="store_true", help="also compile the first layout's step with the hardware's own compiler")
+    add("--trust-code", action="store_true", help="let --compile run a block's code that somebody else's run stored")
     add = parser.add_argument_group("a value or a comma list is fixed, and the rest is searched").add_argument
     for name in ("micro-batch", "tp", "pp", "ep", "cp", "fsdp"):
         add(f"--{name}", type=_list_of(int), metavar="N")

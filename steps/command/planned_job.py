@@ -17,9 +17,11 @@ from steps.config.mixture import Mixture
 from steps.config.model import ModelConfig, model_from_json
 from steps.config.run import TrainConfig
 from steps.formats.model_families import nearest_model
-from steps.formats.run_result import require_result
+from steps.formats.own_model import read_own_model
+from steps.formats.run_result import RunResult, require_result
 from steps.planner import Hardware, Job, Shape
 from steps.planner.run_layout import job_of
+from steps.training.trained_model import RunModel
 
 _LAYOUT_KEYS = "parallel|micro.batch|recompute"
 _TYPE_OF_SIZE = {4: "float32", 2: "bfloat16"}
@@ -31,6 +33,7 @@ class Described(NamedTuple):
     model: ModelConfig
     job_fields: dict[str, Any]
     run: TrainConfig | None = None
+    code_folder: str | None = None  # The run that holds the model's own block. `model` then has the stock one.
 
 
 def job_to_plan(arguments: argparse.Namespace, described: Described, kinds: list[Hardware]) -> Job:
@@ -61,9 +64,10 @@ def job_to_plan(arguments: argparse.Namespace, described: Described, kinds: list
     return Job(**settings)
 
 
-def run_to_compile(described: Described, job: Job) -> TrainConfig:
+def run_to_compile(described: Described, job: Job, trust_code: bool) -> TrainConfig:
     """Without a run to take it from, the optimizer is Adam."""
-    model = replace(described.model, num_layers=job.shape.layers, max_seq_len=job.seq_len)
+    model = RunModel(trust_code=trust_code).load(described.code_folder) if described.code_folder else described.model
+    model = replace(model, num_layers=job.shape.layers, max_seq_len=job.seq_len)
     model.check_config()
     run = described.run or TrainConfig(model=model, data=Mixture(components={}), steps=1, batch_size=1)
     compute = _TYPE_OF_SIZE[job.compute_bytes]
@@ -97,9 +101,25 @@ def _from_json(config: dict[str, Any], folder: str) -> Described:
         model = nearest_model(config)
         # Models of DeepSeek's kind are mostly too large for anything but a pipeline.
         return Described(model, {"runtime": "megatron" if model.latent_attention or model.num_dense_layers else None})
-    model = require_result(folder).model if config.get("own_block") else model_from_json(config.get("model", config))
+    if config.get("own_block"):
+        return _from_run_with_own_block(require_result(folder))
+    model = model_from_json(config.get("model", config))
     model.check_config()
     return Described(model, {"seq_len": model.max_seq_len})
+
+
+def _from_run_with_own_block(result: RunResult) -> Described:
+    """Take the block's sizes from those that the run recorded, so that none of its code runs."""
+    if read_own_model(result.folder) is None:  # The first release recorded the sizes of the stock block.
+        raise InputError("the sizes of this run's own block were not stored; name its config instead, as module:NAME")
+    model = result.stock_model
+    stock = Shape.of(model)
+    shape = replace(
+        stock,
+        own_weights=result.size.parameters - stock.parameters,
+        own_flops=round(result.size.flops_per_token) - stock.flops_per_token(model.max_seq_len),
+    )
+    return Described(model, {"shape": shape, "seq_len": model.max_seq_len}, code_folder=result.folder)
 
 
 def _from_recipe(place: str, overrides: list[str]) -> Described:

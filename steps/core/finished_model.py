@@ -20,10 +20,12 @@ from steps.planner.run_layout import scoring_layout
 def model_on_one_device(folder: str, *, average: bool = False, config: ModelConfig | None = None) -> ShardedModel:
     """Load a model onto one device, in float32.
 
-    `average` takes the moving average of a run's weights. Without `config`, the one in the folder is used.
+    `average` takes the moving average of a run's weights. Without `config`, the one in the folder is used. A run
+    with a block of its own needs `config`.
     """
     result, device = read_result(folder), jax.local_devices()[0]
-    config = config or (result.model if result else read_config(folder))
+    assert config or not (result and result.has_own_block)
+    config = config or (result.stock_model if result else read_config(folder))
     transformer = Transformer(
         config, Precision.parse("float32"), checked_kernels(kernel_uses(config), "float32", [device])
     )

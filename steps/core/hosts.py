@@ -13,6 +13,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from infra import InputError, ResourceConfig
+from steps.core.compile_cache import use_compile_cache
+from steps.core.coordinator import join_coordinator
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -23,6 +25,7 @@ def start_jax(
     coordinator: str | None = None,
     hosts: int = 1,
     rank: int = 0,
+    certificate: bytes | None = None,
     compile_cache: str | None = None,
 ) -> None:
     """Start JAX on `resources`. Call this before anything touches a device.
@@ -36,12 +39,10 @@ def start_jax(
         keep_freed_memory()
     use_most_gpu_memory()
     if compile_cache and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        jax.config.update("jax_compilation_cache_dir", compile_cache)
+        use_compile_cache(compile_cache)
     if hosts > 1:
-        jax.config.update("jax_enable_preemption_service", False)  # That service would swallow SIGTERM.
-        jax.distributed.initialize(
-            coordinator, hosts, rank, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
-        )
+        assert coordinator and certificate
+        join_coordinator(coordinator, hosts, rank, certificate)
     try:
         jax.devices()
     except (RuntimeError, AssertionError) as error:

@@ -3,7 +3,7 @@
 Texts are joined as lm-evaluation-harness joins them, and examples are drawn as it draws them.
 """
 
-import itertools
+import contextlib
 import random
 import string
 from collections import defaultdict
@@ -12,13 +12,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from executor import IdentityConfig, InputError, recorded_field
+from executor.identity.functions import module_of
+from executor.identity.modules import is_own
 from infra.errors import require_choice, require_int, require_type, suggest
+from steps.data.forked_function import in_a_fork
 from steps.data.sources.files import list_files
 from steps.data.sources.records import Record, RecordFile, without_surrogates
 from steps.data.sources.source import Source, as_corpus
 
 _FIELDS = ("query", "choices", "gold", "context_options", "context", "continuation")
 _EXAMPLES_SEED = 1234  # The harness's default.
+
+_Converter = Callable[[Record], tuple[Record, Record]]
 
 
 @dataclass(frozen=True)
@@ -84,10 +89,11 @@ def as_stored(task: Task) -> Task:
 
 def read_items(task: Task) -> list[Item]:
     """Read a task whose paths are resolved. Each item's contexts begin with the description and the examples."""
-    entries = list(_entries(task, task.source))
     pools = defaultdict(list)
-    for record, item in _entries(task, task.examples) if task.examples else entries:
-        pools[_topic_of(record, task)].append(item)
+    with _converter_of(task) as convert:
+        entries = list(_entries(task, task.source, convert))
+        for record, item in _entries(task, task.examples, convert) if task.examples else entries:
+            pools[_topic_of(record, task)].append(item)
     chance, items = random.Random(_EXAMPLES_SEED), []
     for record, item in entries[: task.max_items]:
         examples = _examples_for(item, pools[_topic_of(record, task)], task, chance)
@@ -98,16 +104,27 @@ def read_items(task: Task) -> list[Item]:
 
 
 def check_first_item(task: Task, url: str) -> None:
-    list(itertools.islice(_entries(task, replace(task.source, files=(url,))), 1))
+    with _converter_of(task) as convert:
+        next(_entries(task, replace(task.source, files=(url,)), convert))
 
 
-def _entries(task: Task, source: Source) -> Iterator[tuple[Record, Item]]:
+def _converter_of(task: Task) -> contextlib.AbstractContextManager[_Converter]:
+    """A user's `convert` runs in a fork. If it has a state, such as a random generator, each reading starts alike."""
+
+    def convert(record: Record) -> tuple[Record, Record]:
+        return record, task.convert(record) if task.convert else record  # It may change the record in place too.
+
+    is_ours = task.convert is None or is_own(module_of(task.convert))
+    return contextlib.nullcontext(convert) if is_ours else in_a_fork(convert)
+
+
+def _entries(task: Task, source: Source, convert: _Converter) -> Iterator[tuple[Record, Item]]:
     files, count = list_files(source), 0
     for listed in files:
         with RecordFile(listed) as file:
             for record in file.records():
                 try:
-                    converted = task.convert(record) if task.convert else record
+                    record, converted = convert(record)
                     item, record = _item_of(_Fields(converted, task.fields)), record | converted
                     _topic_of(record, task)
                     _description_of(record, task)

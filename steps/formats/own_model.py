@@ -1,31 +1,58 @@
-"""Store a model that has blocks of its own beside its run, with their code, for `stepstone eval` and `sample`.
+"""Read and write `own_model.pickle`: a model that has blocks of its own, with their code. Loading it runs that code.
 
-The file is a line with the format and the version of Python, and then a pickle. Loading it runs the code in it.
+The first line has the format and the version of Python. In format 2, a line with a signature of the rest follows, then
+a line of JSON, and then the pickle. Format 1 has only the pickle, which lacks the modules that a method imports.
 """
 
-import pickle
+import json
+import re
 import sys
+from dataclasses import dataclass
+from typing import Any
 
 from infra import InputError
+from infra.errors import require_format
+from infra.signing import is_signed, signature
 from infra.storage import store_for
-from steps.config.model import ModelConfig
+
+FORMAT = 2
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 _FILE = "own_model.pickle"
-_HEADER = f"format 1, Python {sys.version_info.major}.{sys.version_info.minor}".encode()
-_REMEDY = "use evaluate_step or export_step in its experiment"
 
 
-def write_own_model(folder: str, pickled: bytes) -> None:
-    store_for(folder).write(f"{folder}/{_FILE}", _HEADER + b"\n" + pickled)
+@dataclass(frozen=True)
+class OwnModelFile:
+    format: int
+    python: str
+    is_mine: bool  # Whether it has this user's signature.
+    packages: list[str]  # The top-level names of the user's modules whose code is in the pickle.
+    traces: dict[str, str]  # A digest of what the blocks computed in training, by a digest of the software that ran it.
+    pickled: bytes
 
 
-def read_own_model(folder: str) -> ModelConfig:
-    header, _, pickled = (store_for(folder).read(f"{folder}/{_FILE}") or b"").partition(b"\n")
-    if not pickled:
-        raise InputError(f"the model in {folder} has a block of its own, whose code was not stored; {_REMEDY}")
-    if header != _HEADER:
-        raise InputError(f"the block in {folder} was stored as {header.decode()}; use that Python, or {_REMEDY}")
+def write_own_model(folder: str, pickled: bytes, packages: list[str], traces: dict[str, str]) -> None:
+    signed = json.dumps({"packages": packages, "traces": traces}).encode() + b"\n" + pickled
+    header = f"format {FORMAT}, Python {PYTHON}\n{signature(_FILE, signed)}\n"
+    store_for(folder).write(f"{folder}/{_FILE}", header.encode() + signed)
+
+
+def read_own_model(folder: str) -> OwnModelFile | None:
+    """Read the file without running any of it. Return None if the run has none."""
+    if (data := store_for(folder).read(url := f"{folder}/{_FILE}")) is None:
+        return None
+    damaged = InputError(f"{url} is damaged; restore it, or redo that run with --force")
+    if not (header := re.match(rb"format (\d+), Python (\d+\.\d+)\n", data)):
+        raise damaged
+    number, python, rest = int(header[1]), header[2].decode(), data[header.end() :]
+    require_format(url, number, FORMAT)
+    if number == 1:
+        return OwnModelFile(number, python, False, [], {}, rest)
+    claimed, _, signed = rest.partition(b"\n")
+    line, _, pickled = signed.partition(b"\n")
     try:
-        return pickle.loads(pickled)
-    except Exception as error:  # This runs the user's code.
-        raise InputError(f"the block in {folder} cannot be loaded ({error}); run this beside its experiment") from None
+        about: dict[str, Any] = json.loads(line)
+        packages, traces = list(about["packages"]), dict(about["traces"])
+    except (ValueError, KeyError, TypeError):
+        raise damaged from None
+    return OwnModelFile(number, python, is_signed(_FILE, signed, claimed), packages, traces, pickled)

@@ -10,7 +10,6 @@ from infra.errors import require_format
 from infra.storage import store_for
 from steps.config.model import ModelConfig, model_from_json
 from steps.formats.checkpoint_files import step_of
-from steps.formats.own_model import read_own_model
 
 FORMAT = 1
 
@@ -68,9 +67,8 @@ class RunResult:
         return f"{self.folder}/checkpoints/{self.checkpoint_names[-1]}"
 
     @property
-    def model(self) -> ModelConfig:
-        if self.has_own_block:
-            return read_own_model(self.folder)
+    def stock_model(self) -> ModelConfig:
+        """The run's model with the stock block in place of any of its own."""
         return model_from_json(self.model_fields)
 
     def held_out_score(self, measure: str) -> float | None:

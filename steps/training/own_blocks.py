@@ -1,47 +1,40 @@
-"""Measure a user's own blocks once, so that later plans need no JAX, and store their code with a run."""
+"""Measure a user's own blocks once, so that later plans need no JAX."""
 
 import contextlib
 import functools
 import hashlib
 import json
 import os
-import sys
+import weakref
 from pathlib import Path
 
 from executor import versioned
 from executor.identity.code import CodeReader
-from executor.identity.modules import is_users
 from executor.identity.reach import ReachReader
 from executor.identity.values import Values
-from executor.process import pickling
 from infra.storage import store_for
 from steps.config.model import ModelConfig, OwnBlockSizes
-from steps.formats.own_model import write_own_model
+from steps.training.block_inputs import BlockInputs
 
 _MOST_REMEMBERED = 256
-_remembered: dict[int, tuple[ModelConfig, OwnBlockSizes]] = {}  # By id, since a user's fields need not be hashable.
+# By id, since a user's fields need not be hashable.
+_remembered: dict[int, tuple[ModelConfig, BlockInputs, OwnBlockSizes]] = {}
+_stored_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def measure_own_blocks(model: ModelConfig) -> OwnBlockSizes:
-    if id(model) not in _remembered:
-        if len(_remembered) == _MOST_REMEMBERED:
-            _remembered.clear()
-        _remembered[id(model)] = model, _read_or_measure(model)
-    return _remembered[id(model)][1]
+    if (known := _remembered.get(id(model))) and known[1] == BlockInputs(model):
+        return known[2]
+    if len(_remembered) >= _MOST_REMEMBERED:
+        _remembered.clear()
+    sizes = _read_or_measure(model)
+    _remembered[id(model)] = model, BlockInputs(model), sizes  # Measuring may have imported the block's modules.
+    return sizes
 
 
-def store_own_model(model: ModelConfig, folder: str) -> None:
-    """Store the model with the code that it uses from the user's modules, so that later edits do not change it."""
-    import cloudpickle
-
-    (values := Values()).add(versioned(model))
-    names = {type(model).__module__, *ReachReader().read(type(model), values).modules}
-    for name in filter(is_users, names & sys.modules.keys()):
-        cloudpickle.register_pickle_by_value(sys.modules[name])
-    try:
-        write_own_model(folder, pickling.dumps(model))
-    except Exception as error:  # The run has finished, and must not fail for this.
-        print(f"warning: the block's code cannot be stored ({error}), so only its experiment can use this model")
+def mark_as_stored(model: ModelConfig) -> None:
+    """Note that a model's code came from a run's folder, so that the user's files say nothing about its figures."""
+    _stored_classes.add(type(model))
 
 
 def _read_or_measure(model: ModelConfig) -> OwnBlockSizes:
@@ -60,18 +53,20 @@ def _read_or_measure(model: ModelConfig) -> OwnBlockSizes:
 
 def _cache_file(model: ModelConfig) -> str | None:
     """Name a file for the model's values and all the code and globals that it reaches, unless some cannot be seen."""
+    if type(model) in _stored_classes:
+        return None
     (values := Values()).add(versioned(model))
     reach = ReachReader().read(type(model), values)
     if reach.untracked or reach.variables or reach.unversioned:
         return None
     code = CodeReader().record(type(model), values.code)
-    known = [values.by_kind, code, reach.details, reach.reads, _stock_source()]
+    known = [values.by_kind, code, reach.details, reach.reads, stock_source()]
     digest = hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()
     return f"{os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache')}/stepstone/blocks/{digest}"
 
 
 @functools.cache
-def _stock_source() -> str:
+def stock_source() -> str:
     root = Path(__file__).parents[1]
     files = sorted([*root.glob("core/**/*.py"), *root.glob("config/*.py")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

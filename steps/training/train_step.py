@@ -14,8 +14,10 @@ from executor import (
     this_output_path,
     unwrap_versioned_value,
 )
+from executor.process.credentials import Credentials
 from executor.records.layout import META, SUMMARY_FILE
 from infra import ResourceConfig
+from infra.signing import adopt_key
 from infra.storage import store_for
 from steps.config.mixture import Component, Mixture, Portion
 from steps.config.run import TrainConfig
@@ -24,8 +26,8 @@ from steps.formats.run_result import RunResult, require_result
 from steps.shipped import shipped_step
 from steps.training.canonical import canonical
 from steps.training.inheritance import fit_branch
-from steps.training.own_blocks import store_own_model
 from steps.training.plan_hooks import hooks_for
+from steps.training.stored_blocks import prepare_to_store
 
 
 def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
@@ -68,8 +70,21 @@ def join_gang(resources: ResourceConfig, *, compile_cache: str | None = None) ->
 
     attempt = current_attempt()
     start_jax(
-        resources, coordinator=attempt.coordinator, hosts=attempt.hosts, rank=attempt.rank, compile_cache=compile_cache
+        resources,
+        coordinator=attempt.coordinator,
+        hosts=attempt.hosts,
+        rank=attempt.rank,
+        certificate=adopt_credentials().certificate,
+        compile_cache=compile_cache,
     )
+
+
+def adopt_credentials() -> Credentials:
+    """Make this worker sign code, and check signatures, with the key of the user who started it."""
+    credentials = current_attempt()._job.credentials
+    assert credentials
+    adopt_key(credentials.signing_key)
+    return credentials
 
 
 def _with_caps(data: Any) -> Any:
@@ -92,6 +107,7 @@ def _train(config: TrainConfig) -> None:
     from steps.core.loop.main_loop import Control, train
 
     attempt = current_attempt()
+    store_code = prepare_to_store(config.model) if config.model.has_own_block else None
 
     def progress(step: int, row: dict[str, Any]) -> None:
         attempt.progress(
@@ -112,8 +128,8 @@ def _train(config: TrainConfig) -> None:
     attempt.outcome = outcome
     if jax.process_index() == 0:  # That process wrote the result. On a TPU slice it need not be rank 0.
         _write_summary(config, require_result(config.output_path))
-        if config.model.has_own_block:
-            store_own_model(config.model, config.output_path)
+        if store_code:
+            store_code(config.output_path)
 
 
 def _write_summary(config: TrainConfig, result: RunResult) -> None:

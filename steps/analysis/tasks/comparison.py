@@ -36,7 +36,7 @@ def compare_tasks_step(name: str, groups: dict[str, list[ExecutorStep]], options
             raise InputError(f"{first.name} and {other.name} score different tasks; give them the same ones")
     runs, flops = [], {label: list[int]() for label in groups}
     for label, group in groups.items():
-        for config in (step.config for step in group if step.config.scoring.model):
+        for config in (step.config for step in group if step.config.scoring.model.is_of_step):
             runs.append(config.model)
             training = unwrap_versioned_value(config.model.config)
             flops[label].append(training.spent_by(config.at or training.steps)[1])

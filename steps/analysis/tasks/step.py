@@ -32,7 +32,6 @@ from steps.config.run import TrainConfig
 from steps.data.sources import hub
 from steps.data.sources.source import as_input
 from steps.data.tasks import Task, as_stored, check_first_item, read_items
-from steps.formats.model_families import read_config
 from steps.formats.model_settings import stop_ids
 from steps.formats.run_result import read_result
 from steps.formats.task_scores import TaskScores, write_task_scores
@@ -40,6 +39,7 @@ from steps.formats.text_encoding import TextEncoder
 from steps.shipped import shipped_step
 from steps.training.given_runs import after_searches
 from steps.training.train_step import join_gang
+from steps.training.trained_model import RunModel
 
 if TYPE_CHECKING:
     from steps.core.model.sharded import ShardedModel
@@ -82,25 +82,28 @@ def task_step(
     ema: bool = False,
     resources: ResourceConfig | None = None,
     mesh: MeshConfig | None = None,
+    trust_code: bool = False,
     **options: Any,
 ) -> ExecutorStep:
     """Make a step that scores a model on `tasks`, and writes `tasks.json` and `items.jsonl`.
 
     `model` is a run, a search, a `fetch_model_step`, or the folder of a run or of a Hugging Face model. `at` takes a
     run's checkpoint at that step, and `ema` the moving average of its weights. A run is scored in its own precision,
-    and by default on its own resources; any other model in float32, and by default on a CPU.
+    and by default on its own resources; any other model in float32, and by default on a CPU. `trust_code` lets
+    the step run a block's code that somebody else's run stored.
     """
     if not isinstance(tasks, Mapping) or not tasks:
         raise InputError(f"task_step takes tasks by name, such as {{'arc': Task('arc.jsonl')}}, not {tasks!r:.80}")
     stored = {label: _as_stored(label, task) for label, task in tasks.items()}
     if isinstance(run := unwrap_versioned_value(getattr(model, "config", None)), TrainConfig):
         _check_choice_of_weights(model.name, run, at, ema)
-        scoring, options = Scoring.of_run(run, resources), {"env_vars": model.env_vars} | options
+        scoring, options = Scoring.of_run(run, resources, trust_code), {"env_vars": model.env_vars} | options
     elif at is not None or ema:
         raise InputError("at= and ema= choose among the weights of a training step; drop them for any other model")
     else:
         model, cache = _as_model(model), InputName.hardcoded(f"{META}/compiled")
-        scoring = Scoring(None, "float32", 0, False, MeshConfig(), resources or ResourceConfig(), cache)
+        unknown = RunModel.of(None, trust_code)
+        scoring = Scoring(unknown, "float32", 0, False, MeshConfig(), resources or ResourceConfig(), cache)
     require_type("mesh", mesh or scoring.mesh, MeshConfig)
     needs_harness = any(isinstance(task, HarnessTask) for task in stored.values())
     version = _harness_version() if needs_harness else None
@@ -117,7 +120,7 @@ def is_task_step(step: Any) -> bool:
 def final_run_of(step: ExecutorStep) -> ExecutorStep | None:
     """Return the run whose final weights a task step scores, if it scores such weights."""
     config = step.config
-    return config.model if config.scoring.model and config.at is None and not config.ema else None
+    return config.model if config.scoring.model.is_of_step and config.at is None and not config.ema else None
 
 
 def _as_stored(label: Any, task: Any) -> Task | HarnessTask:
@@ -205,7 +208,7 @@ def _score(config: TasksConfig) -> None:
     from steps.core.hosts import wait_for_all_hosts
     from steps.core.model.continuations import ContinuationScorer
 
-    settings = scoring.model or (result.model if result else read_config(config.model))
+    settings = scoring.model.load(config.model)
     scoring.mesh.check_model(settings)
     model = model_for_scoring(settings, Precision.parse(scoring.mp), scoring.mesh)
     model = with_stored_weights(model, config.model, average=config.ema, step=config.at)

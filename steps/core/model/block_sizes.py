@@ -56,7 +56,7 @@ def _trace(params: PyTree, config: ModelConfig) -> tuple[int, set[str]]:
 
     FLOPs are counted as in `Architecture`: the matrix products, and attention over the whole sequence or window.
     """
-    jaxpr, calls = trace_block(params, config)
+    jaxpr, calls, _ = trace_block(params, config)
     attention = sum(
         math.prod(query[:3]) * min(window or key[1], key[1]) * (2 * query[3] + 2 * value[3] + 3)
         for query, key, value, window in calls

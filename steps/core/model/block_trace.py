@@ -29,6 +29,7 @@ class AttentionCall(NamedTuple):
 class BlockTrace(NamedTuple):
     jaxpr: Any  # Its first inputs are the block's weights. It leaves out attention itself.
     attention: list[AttentionCall]
+    constants: list[Any]  # The arrays that the block holds besides its weights.
 
     @property
     def calls_the_host(self) -> bool:
@@ -50,7 +51,8 @@ def trace_block(params: PyTree, config: ModelConfig) -> BlockTrace:
 
     block = jax.tree.map(lambda declared: jax.ShapeDtypeStruct(declared.shape, jnp.float32), params)
     inputs = jax.ShapeDtypeStruct((1, seq, config.hidden_dim), jnp.float32), jax.ShapeDtypeStruct((1, seq), jnp.int32)
-    return BlockTrace(jax.make_jaxpr(call, axis_env=[(axis, 1) for axis in MESH_AXES])(block, *inputs).jaxpr, calls)
+    traced = jax.make_jaxpr(call, axis_env=[(axis, 1) for axis in MESH_AXES])(block, *inputs)
+    return BlockTrace(traced.jaxpr, calls, traced.consts)
 
 
 def kernel_uses(config: ModelConfig, tensor: int = 1) -> Iterator[Use]:
