@@ -1,11 +1,11 @@
 """Find the credentials among the values and the code that are about to be pickled."""
 
 import inspect
+import linecache
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from executor.identity.modules import text_of_file
 from executor.secrets import REMOVED, SHORTEST_SECRET, may_be_secret, scrubbed, without_secrets
 
 _LONGEST_TEXT_BYTES = 2**16  # Longer bytes are the content of arrays.
@@ -42,7 +42,7 @@ class Secrets:
 
     def _source_of(self, file: str) -> tuple[str, str]:
         if file not in self._cleaned_files:
-            source = text_of_file(file)
+            source = "".join(linecache.getlines(file))  # In a worker, this is the text as it was at planning.
             self._cleaned_files[file] = source, without_secrets(source)
         return self._cleaned_files[file]
 

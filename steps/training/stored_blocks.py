@@ -50,8 +50,8 @@ def load_stored(file: OwnModelFile, folder: str) -> ModelConfig:
         digest = block_digest(model)
     except ModuleNotStored as error:
         raise InputError(
-            f"the block in {folder} imports {error.name}, which was not stored with the run and is not known to be the same; "
-            f"{IN_ITS_EXPERIMENT}, or train it again with --force"
+            f"the block in {folder} imports {error.name}, which was not stored with the run and is not known to be "
+            f"the same; {IN_ITS_EXPERIMENT}, or train it again with --force"
         ) from None
     except Exception as error:  # This runs the user's code.
         raise InputError(

@@ -17,7 +17,7 @@ from steps.formats.own_model import PYTHON, read_own_model
 from steps.formats.run_result import read_result
 from steps.training.stored_blocks import IN_ITS_EXPERIMENT, differs_from_training, load_stored
 
-_HOW_TO_TRUST = "if you trust its author, pass --trust-code, or in Python trust_code=True"
+_TRUST = "--trust-code, or in Python trust_code=True"
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class RunModel:
     def of(cls, model: ModelConfig | None, trust_code: bool) -> "RunModel":
         """The caller makes sure that the run of `model` has no drift but what a user accepted."""
         require_type("trust_code", trust_code, bool)
-        if getattr(model, "has_own_block", False) and model:
+        if isinstance(model, ModelConfig) and model.has_own_block:
             return cls(None, DeclaredModel(model), trust_code)
         return cls(model, None, trust_code)
 
@@ -95,6 +95,7 @@ def _with_own_block(folder: str, declared: DeclaredModel | None, trust_code: boo
     is_trusted = file is not None and (file.is_mine or trust_code)
     if file and is_trusted and file.format > 1 and file.python == PYTHON:
         return load_stored(file, folder)
+    # The stored code is missing, incomplete or somebody else's, so the experiment's own code comes first.
     edits = _accepted_edits(declared, folder) if declared else []
     if declared and not edits:
         from steps.core.model.block_digest import block_digest
@@ -106,15 +107,15 @@ def _with_own_block(folder: str, declared: DeclaredModel | None, trust_code: boo
     if file and is_trusted:
         return load_stored(file, folder)
     if edits:
-        stored = f"its stored code is not signed with your key; {_HOW_TO_TRUST}, or" if file else "its code is lost;"
+        other_remedy = f"; its stored code is not signed with your key, and needs {_TRUST}" if file else ""
         raise InputError(
-            f"the block of {folder} has changed since it was trained ({', '.join(edits)}), and {stored} "
-            "undo the change, or train it again with --force"
+            f"the block of {folder} has changed since it was trained ({', '.join(edits)}); "
+            f"undo the change, or train it again with --force{other_remedy}"
         )
     if file:
         raise InputError(
             f"the model in {folder} has a block of its own, whose code would run on this machine, and that code is "
-            f"not signed with your key; {_HOW_TO_TRUST}"
+            f"not signed with your key; if you trust its author, pass {_TRUST}"
         )
     raise InputError(f"the model in {folder} has a block of its own, whose code was not stored; {IN_ITS_EXPERIMENT}")
 

@@ -29,7 +29,8 @@ EXPERIMENT = """
             return Scaled.declare(self, gain=param("gain", embed=self.hidden_dim))
     model = Mine(vocab_size=260, hidden_dim=8, intermediate_dim=8, num_layers=1, num_heads=1, max_seq_len=8)
     data = text_mixture("corpus.txt", vocab_size=260)
-    run = train_step("run", TrainConfig(model=model, data=data, steps=2, batch_size=2))
+    another_host = {"XDG_CONFIG_HOME": os.path.abspath("another-home")}
+    run = train_step("run", TrainConfig(model=model, data=data, steps=2, batch_size=2), env_vars=another_host)
     tokens = {"text": next(iter(data.components.values())).tokens}
     executor_main([run, *(evaluate_step(name, run, tokens, max_sequences=2) for name in os.environ["SCORES"].split())])
 """
@@ -62,6 +63,8 @@ def test_scores_never_pass_through_an_edited_block(project):
     assert "has changed since it was trained (Scaled" in loss("without-code", status=1)
 
     (project.folder / "blocks.py").unlink()
+    sample = "sample", "copied", "def", "--tokens", "1"
+    mine = project.stepstone(*sample).json
     project.env |= colleague
-    assert "--trust-code" in project.stepstone("sample", "copied", "def", status=2).text
-    assert project.stepstone("sample", "copied", "def", "--tokens", "1", "--trust-code").json["prompt"] == "def"
+    assert "--trust-code" in project.stepstone(*sample, status=2).text
+    assert project.stepstone(*sample, "--trust-code").json == mine

@@ -23,7 +23,7 @@ from steps.formats.run_result import HeldOutText, RunResult, TrainingSize, write
 from steps.training.stored_blocks import prepare_to_store
 from steps.training.trained_model import RunModel
 
-SIZES = dict(vocab_size=32, hidden_dim=8, intermediate_dim=8, num_layers=1, num_heads=1, max_seq_len=4)
+SIZES = {"vocab_size": 32, "hidden_dim": 8, "intermediate_dim": 8, "num_layers": 1, "num_heads": 1, "max_seq_len": 4}
 MODEL = """
     from steps import ModelConfig
     class Mine(ModelConfig):
