@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from executor import unwrap_versioned_value
@@ -34,6 +34,22 @@ class Described(NamedTuple):
     job_fields: dict[str, Any]
     run: TrainConfig | None = None
     code_folder: str | None = None  # The run that holds the model's own block. `model` then has the stock one.
+
+
+@dataclass(frozen=True)
+class _StoredModel:
+    """Becomes a run's model in the compiler's process. A pickle of that model itself would lose its stored modules."""
+
+    folder: str
+    trust_code: bool
+    sizes: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_resized, (self.folder, self.trust_code, self.sizes)
+
+
+def _load_resized(folder: str, trust_code: bool, sizes: dict[str, Any]) -> ModelConfig:
+    return replace(RunModel(trust_code=trust_code).load(folder), **sizes)
 
 
 def job_to_plan(arguments: argparse.Namespace, described: Described, kinds: list[Hardware]) -> Job:
@@ -66,9 +82,11 @@ def job_to_plan(arguments: argparse.Namespace, described: Described, kinds: list
 
 def run_to_compile(described: Described, job: Job, trust_code: bool) -> TrainConfig:
     """Without a run to take it from, the optimizer is Adam."""
-    model = RunModel(trust_code=trust_code).load(described.code_folder) if described.code_folder else described.model
-    model = replace(model, num_layers=job.shape.layers, max_seq_len=job.seq_len)
+    sizes: dict[str, Any] = {"num_layers": job.shape.layers, "max_seq_len": job.seq_len}
+    model: Any = replace(described.model, **sizes)
     model.check_config()
+    if described.code_folder:
+        model = _StoredModel(described.code_folder, trust_code, sizes)
     run = described.run or TrainConfig(model=model, data=Mixture(components={}), steps=1, batch_size=1)
     compute = _TYPE_OF_SIZE[job.compute_bytes]
     mp = f"params={_TYPE_OF_SIZE[job.weight_bytes]},compute={compute},output={compute}"
