@@ -45,20 +45,19 @@ class DeclaredModel:
         return CodeReader().record(type(self.model), values.code), ReachReader().read(type(self.model), values).reads
 
 
-@dataclass(frozen=True)
 class _SentModel:
-    """A declared model in a worker. Its modules are imported only if it is used."""
+    """A declared model in a worker. Its modules are imported only if it is used. No record shows its content."""
 
-    setup: Setup
-    pickled: bytes
-    code: dict[str, str]
-    reads: dict[str, str]
+    def __init__(self, setup: Setup, pickled: bytes, code: dict[str, str], reads: dict[str, str]) -> None:
+        self._setup = setup
+        self._pickled = pickled
+        self._record = code, reads
 
     def load(self) -> ModelConfig:
-        return Restorer(self.setup).loads(self.pickled)
+        return Restorer(self._setup).loads(self._pickled)
 
     def record(self) -> tuple[dict[str, str], dict[str, str]]:
-        return self.code, self.reads
+        return self._record
 
 
 @dataclass(frozen=True)
