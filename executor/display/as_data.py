@@ -65,6 +65,7 @@ def as_record(plan: Plan) -> list[dict[str, Any]]:
             "state": entry.state,
             "reason": entry.reason,
             "drift": [] if entry.accept else [str(change) for change in entry.drift],
+            "is_only_damaged": bool(entry.drift) and all(change.kind == "damage" for change in entry.drift),
             "work": entry.work,
             "cause": entry.cause,
             "hints": entry.hints,

@@ -20,6 +20,7 @@ from executor.secrets import without_secrets_in_flags
 from infra.units import plural
 
 _MOST_LISTED = 10
+_DROPPED_WITH_VALUE = ("--force", "--accept", "--dry-run", "--dry_run")
 _PATIENCE_SECONDS = 60  # Nobody may be watching the terminal, and independent steps should not wait for long.
 
 
@@ -34,10 +35,10 @@ class Remedies(NamedTuple):
         kept, skips_value = [], False
         for each in arguments:
             flag, is_joined, _ = each.partition("=")
-            is_dropped = flag in ("--force", "--accept", "--dry-run", "--dry_run", "--compile", "--json")
+            is_dropped = flag in (*_DROPPED_WITH_VALUE, "--force-drifted", "--accept-drifted", "--compile", "--json")
             if not is_dropped and not (skips_value and not each.startswith("-")):
                 kept.append(each)
-            skips_value = flag in ("--force", "--accept", "--dry-run", "--dry_run") and not is_joined
+            skips_value = flag in _DROPPED_WITH_VALUE and not is_joined
         count = len(sys.orig_argv) - len(arguments)
         is_from_shell = count > 1 and sys.orig_argv[count:] == list(arguments)
         start = [_python(), *sys.orig_argv[1:count]] if is_from_shell else []

@@ -63,6 +63,9 @@ class DriftChecker:
         """Return the fields that have drifted, if a redo can carry on from the step's files in spite of them."""
         if not (drift and state and (state.result or state.checkpoint)):
             return []
+        if state.spec and state.accepted:  # An accepted edit to its code would be at work on its earlier files too.
+            accepted = changes(state.spec, state.accepted[-1], identity=False, unversioned=node.step.unversioned)
+            drift = drift + [change for change in accepted if change.kind != "input"]
         if any(change.kind not in ("value", "input") for change in drift):
             return []
         fields = [field for change in drift for field in _fields_with(node, change)]

@@ -242,7 +242,7 @@ class Plan:
     def _find_needed(self) -> None:
         """Decide the state of each entry that is not yet known to be needed."""
         self.wanted = self._find_targets()
-        needed = set(self.wanted)
+        needed, read = set(self.wanted), set[Node]()
         selected = set(self.entries if self._as_stored and not self.selection.run_only else needed)
         undecided = [entry for entry in self.entries.values() if entry.state == "unneeded"]
         for node, entry in reversed(self.entries.items()):
@@ -254,9 +254,10 @@ class Plan:
                     is_finished = entry.stored and entry.stored.result
                     needed.update([node] if is_finished or not entry.only_if_changed else [])
                     entry.redo = self._forced[node] if node in needed else entry.redo
-                self._decide_state(entry, node in needed)
+                self._decide_state(entry, needed=node in needed, will_be_read=node in read)
                 if entry.to_run:
                     needed.update(node.needs)
+                    read.update(node.needs)
         missing = set(self._missing_inputs())
         self.orphaned = {entry for entry in missing if not _has_record(entry.stored)}
         for entry in undecided:
@@ -300,9 +301,9 @@ class Plan:
             return False
         return not _has_output(path)
 
-    def _decide_state(self, entry: Entry, needed: bool) -> None:
+    def _decide_state(self, entry: Entry, *, needed: bool, will_be_read: bool) -> None:
         node, stored = entry.node, entry.stored
-        if needed and stored and stored.result and not entry.redo and (damage := self.damage(entry)):
+        if needed and not entry.redo and (damage := self.damage(entry, reads_changed=will_be_read)):
             entry.drift = damage + entry.drift
             entry.accept |= self.selection.accept_drifted
             entry.redo = summarise(damage) if self.selection.force_drifted and not entry.accept else ""

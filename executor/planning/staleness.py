@@ -17,7 +17,9 @@ def hold_back(entries: Mapping[Node, Entry], entry: Entry) -> None:
     if not entry.is_selected:
         return
     for other in map(entries.__getitem__, entry.node.inputs):
-        if source := other.stale_source:
+        # A step that was made before its input was damaged is as good as it was.
+        is_spared = not entry.to_run and not other.stale_input and all(each.kind == "damage" for each in other.drift)
+        if (source := other.stale_source) and not is_spared:
             entry.block(source)
             return
         if (other.to_run or other.awaits_inputs) and not entry.to_run and other.node in entry.node.needs:

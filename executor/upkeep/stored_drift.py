@@ -19,19 +19,17 @@ def stored_drift(inventory: Inventory) -> dict[str, list[str]]:
         backups = read_each(lambda key: recall(inventory.prefix, key), gone)
         states |= {key: backup or State("", "") for key, backup in backups.items()}
     latest = {
-        step["key"]: (run["time"], step.get("drift", []))
-        for run in read_runs(inventory.prefix, damaged=[])
-        for step in run["steps"]
+        step["key"]: (run["time"], step) for run in read_runs(inventory.prefix, damaged=[]) for step in run["steps"]
     }
-    found: dict[str, list[str]] = {}
+    found, outdated = dict[str, list[str]](), set[str]()
     for key in _inputs_first(states):
-        recorded_at, recorded = latest.get(key, (0, []))
-        own = dict.fromkeys(
-            [*(recorded if recorded_at >= states[key].updated else []), *_replaced(states[key], states)]
-        )
-        inherited = [f"input {other} has drifted" for other in _inputs_of(states[key]) if other in found]
-        if own or inherited:
-            found[key] = list(own) or inherited
+        recorded_at, recorded = latest.get(key, (0, {}))
+        recorded = recorded if recorded_at >= states[key].updated else {}
+        replaced = _replaced(states[key], states)
+        inherited = [f"input {other} has drifted" for other in _inputs_of(states[key]) if other in outdated]
+        if reasons := list(dict.fromkeys([*recorded.get("drift", []), *replaced])) or inherited:
+            found[key] = reasons
+            outdated.update([key] if replaced or inherited or not recorded.get("is_only_damaged") else [])
     return found
 
 

@@ -58,6 +58,9 @@ class EvaluateConfig(IdentityConfig):
         for name, tokens in self.sets.items():
             check_tokens(name, tokens)
 
+    def reads_checkpoints_of(self) -> list[str]:
+        return [self.run]
+
 
 @after_searches
 def evaluate_step(

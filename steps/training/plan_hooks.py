@@ -41,7 +41,7 @@ def hooks_for(config: TrainConfig) -> Hooks[TrainConfig]:
         starts_from=unless_overridden(starts_from),
         advise=unless_overridden(advise),
         compile_work=compile_work,
-        carries_on_despite=lambda config, fields: only_touch_evaluation(fields),
+        carries_on_despite=carries_on_despite,
         reads_checkpoints_of=starts_from,
     )
 
@@ -116,6 +116,11 @@ def compile_work(config: TrainConfig) -> dict[str, Any]:
 
 def starts_from(config: TrainConfig) -> dict[str, int]:
     return {config.branch.run: config.branch.step} if config.branch else {}
+
+
+def carries_on_despite(config: TrainConfig, fields: Collection[str]) -> bool:
+    """A run whose evaluation has changed is scored again, and not trained again."""
+    return only_touch_evaluation(fields)
 
 
 def advise(config: TrainConfig, changed: Collection[str], earlier: str) -> list[str] | None:

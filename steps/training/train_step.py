@@ -122,6 +122,7 @@ def _train(config: TrainConfig) -> None:
         progress=progress,
         steps_to_keep=attempt.held_checkpoints,
         doing=attempt.doing,
+        changed=attempt.carried_over,
     )
     if (outcome := train(config, control)) == "stopped":
         raise Preempted

@@ -26,6 +26,9 @@ class ExportConfig(IdentityConfig):
     output_path: str = runtime_field(default=this_output_path())
     model: RunModel = runtime_field(default=RunModel())
 
+    def reads_checkpoints_of(self) -> list[str]:
+        return [self.run]
+
 
 @after_searches
 def export_step(

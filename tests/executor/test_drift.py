@@ -235,7 +235,7 @@ def test_an_input_that_is_made_again_differently_blocks_what_was_made_from_it(pr
     assert (run.drift("b"), run.states["d"], project.ran()) == ([f"input {key} was redone"], "blocked", ["c"])
     shutil.rmtree(path)
     project.run("--accept", "^[bc]", MORE="1")
-    assert project.run("--strict", MORE="1").states == dict.fromkeys("abcd", "cached")
+    assert project.run("--strict", MORE="1").states == dict.fromkeys("bcd", "cached") | {"a": "unneeded"}
 
 
 def test_an_input_that_vanishes_during_a_run_is_judged_when_it_has_been_remade(project):

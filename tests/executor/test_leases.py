@@ -93,6 +93,20 @@ def test_a_paused_holder_loses_the_step_and_its_work_is_stopped(anywhere):
     assert anywhere.ran() == ["a", "a"]
 
 
+def test_a_worker_is_frozen_before_its_lease_can_be_taken_and_goes_on_with_its_driver(project):
+    project.write("executor_main([step('a')])")
+    run = project.start_held("a", STEPSTONE_LEASE_SECONDS="2")
+    worker, (state,) = psutil.Process(project.pids("a")[0]), project.folder.rglob("state")
+    with state.with_suffix(".lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run.signal(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(run.process.pid).status() == psutil.STATUS_STOPPED)
+    wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
+    run.signal(signal.SIGCONT)
+    project.let_go("a")
+    assert (run.finish().states, project.ran()) == ({"a": "done"}, ["a"])
+
+
 def test_a_worker_that_lost_the_lease_can_commit_no_checkpoint(project):
     project.write("""
         def late(config):

@@ -49,7 +49,7 @@ def test_secrets_are_stored_nowhere_and_rotating_them_is_no_drift(project):
     project.write(EXPERIMENT)
     shown = run(1).text + run(2, "--strict").text
     changed = run(3, status=1, N="2")
-    assert changed.drift("a") == ["LONG: the content changed"]
+    assert [change["field"] for change in changed["a"]["drift"]] == ["LONG"]
     assert "MADEUP" not in shown + changed.text + everything_in(project.prefix)
 
 

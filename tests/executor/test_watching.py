@@ -145,7 +145,8 @@ def test_an_upgraded_package_stops_a_resume_and_leaves_finished_steps_cached(pro
 ORDERS = """
 import functools
 PAIRS = [("x", 1), ("y", 2)][:: int(os.environ["ORDER"])]
-RULES, TABLE = dict(PAIRS), {word: len(word) for word in set("a dict that was made from a set".split())}
+RULES = dict([("x", 1), ("y", 2)][:: int(os.environ["ORDER"])])
+TABLE = {word: len(word) for word in set("a dict that was made from a set".split())}
 @dataclass
 class Config:
     rules: dict
@@ -168,7 +169,7 @@ executor_main([
     step("partial", fn=functools.partial(lambda config, rules: apply(rules), rules=dict(PAIRS))),
     step("object", fn=Holder()),
     step("steady/lookup", plain=dict(PAIRS), fn=lambda config: (config["plain"]["x"], TABLE.get("a"), "a" in TABLE, len(TABLE))),
-    step("steady/sorted", fn=lambda config: sorted(RULES.items())),
+    step("steady/sorted", plain=dict(PAIRS), fn=lambda config: sorted(config["plain"].items())),
     step("steady/unversioned", plain=unversioned(dict(PAIRS)), fn=lambda config: apply(config["plain"])),
     ExecutorStep("steady/settings", lambda config: len(apply(config)), {**RULES, "out": this_output_path()}),
 ])

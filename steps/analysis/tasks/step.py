@@ -71,6 +71,9 @@ class TasksConfig(IdentityConfig):
     scoring: Scoring = runtime_field()
     output_path: str = runtime_field(default=this_output_path())
 
+    def reads_checkpoints_of(self) -> list[str]:
+        return [self.model]
+
 
 @after_searches
 def task_step(
