@@ -62,6 +62,8 @@ class Mask:
 
     def values(self, entries: dict[str, str]) -> dict[str, str]:
         """Mask the names and texts of a record's entries."""
+        if not entries:
+            return entries
         return {self._value(name) if "[" in name else name: self._value(text) for name, text in entries.items()}
 
     def code(self, entries: dict[str, str]) -> dict[str, str]:

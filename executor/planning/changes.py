@@ -78,11 +78,14 @@ class Change:
 
 def changes(old: StepSpec, new: StepSpec, *, identity: bool, unversioned: Collection[str] = ()) -> list[Change]:
     """List the differences between two specs. `unversioned` names globals to ignore, never fields of the config."""
+    found = _changes(old, new, identity, unversioned)
+    return found and _changes(_comparable(old, new), new, identity, unversioned)
 
+
+def _changes(old: StepSpec, new: StepSpec, identity: bool, unversioned: Collection[str]) -> list[Change]:
     def tracked(found: list[Change]) -> list[Change]:
         return [each for each in found if not any(is_within(each.field, name) for name in unversioned)]
 
-    old = _comparable(old, new)
     found = identity_changes(old, new) if identity else []
     if old.recorded != new.recorded:
         fields = (old.recorded.keys() | new.recorded.keys()) - new.runtime.keys()

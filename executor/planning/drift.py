@@ -1,7 +1,7 @@
 """Compare how a step's output was made with how it would be made now, and say what cannot be compared."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from executor.graph import Node
 from executor.identity import observed
@@ -19,12 +19,16 @@ class DriftChecker:
     prefix: str
     mask: Mask
     own_source: OwnSource
+    _specs: dict[Node, StepSpec] = field(default_factory=dict, init=False)
 
     def spec(self, node: Node, states: Mapping[str, State | None]) -> StepSpec:
         """Return the spec that the step would be made from now. Inputs with no recorded output are left out."""
-        spec = spec_without_inputs(node, self.mask, self.own_source)
-        spec.inputs = inputs_now(node, states)
-        return spec
+        return StepSpec(**vars(self.spec_without_inputs(node)) | {"inputs": inputs_now(node, states), "observed": {}})
+
+    def spec_without_inputs(self, node: Node) -> StepSpec:
+        if node not in self._specs:
+            self._specs[node] = spec_without_inputs(node, self.mask, self.own_source)
+        return self._specs[node]
 
     def with_observed(self, node: Node, state: State, now: StepSpec) -> StepSpec:
         """Add to `now` the present state of all that the step was seen to use. Packages count only until it ends."""
@@ -68,17 +72,16 @@ class DriftChecker:
             drift = drift + [change for change in accepted if change.kind != "input"]
         if any(change.kind not in ("value", "input") for change in drift):
             return []
-        fields = [field for change in drift for field in _fields_with(node, change)]
+        fields = [name for change in drift for name in _fields_with(node, change)]
         return fields if node.hooks.carries_on_despite(fields) else []
 
 
 def _fields_with(node: Node, change: Change) -> list[str]:
     if change.kind != "input" or any(other.key == change.field for other in node.keyed_on):
         return [change.field]
-    decoded = {field: decode(text) for field, text in node.values.by_kind[RECORDED].items()}
-    return [
-        field for field, (kind, key) in decoded.items() if kind == "input" and f"{key}/".startswith(f"{change.field}/")
-    ]
+    decoded = {name: decode(text) for name, text in node.values.by_kind[RECORDED].items()}
+    inputs = {name: f"{key}/" for name, (kind, key) in decoded.items() if kind == "input"}
+    return [name for name, path in inputs.items() if path.startswith(f"{change.field}/")]
 
 
 def vouched_for(state: State) -> list[StepSpec]:

@@ -4,8 +4,7 @@ The snapshot has all that a plan takes from the source. So the report can judge 
 that judges it for a plan, and the two cannot disagree.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 from executor.graph import Graph, Node
@@ -15,7 +14,6 @@ from executor.identity.values import Values
 from executor.planning.drift import DriftChecker, vouched_for
 from executor.planning.plan import Plan
 from executor.planning.selection import Selection
-from executor.planning.specs import inputs_now, spec_without_inputs
 from executor.records.layout import path_of
 from executor.records.runs import snapshot_in
 from executor.records.state import State, StepSpec, build_part, read_state
@@ -49,7 +47,7 @@ def snapshot_of(plan: Plan) -> dict[str, Any]:
 
 
 def _present_spec(plan: Plan, node: Node) -> StepSpec:
-    spec, stored = spec_without_inputs(node, plan.mask, plan.graph.own_source), plan.entries[node].stored
+    spec, stored = plan.drift_checker.spec_without_inputs(node), plan.entries[node].stored
     return plan.drift_checker.with_observed(node, stored, spec) if stored else spec
 
 
@@ -133,8 +131,8 @@ class _StoredSource:
 class _StoredDriftChecker(DriftChecker):
     specs: dict[Node, StepSpec]
 
-    def spec(self, node: Node, states: Mapping[str, State | None]) -> StepSpec:
-        return replace(self.specs[node], inputs=inputs_now(node, states), observed={})
+    def spec_without_inputs(self, node: Node) -> StepSpec:
+        return self.specs[node]
 
     def present_text(self, node: Node, key: str, recorded: str) -> str:
         return self.specs[node].observed.get(key, recorded)

@@ -190,9 +190,11 @@ class Watcher:
     def _key(self, kind: str, name: Any) -> str | None:
         """Return the key of a path, or None if it is not among the user's files."""
         job, path = self._job, name if is_remote(name := os.fsdecode(name)) else os.path.abspath(name)
-        if path in self._written or f"{path}/".startswith(self._ignored) or f"{path}/".startswith(self._scratch):
+        if path in self._written or f"{path}/".startswith((f"{job.path}/", *self._scratch)) or is_installed(path):
             return None
-        if is_installed(path) or f"/{META}/" in path or "/__pycache__/" in path or len(path) > _LONGEST_KEY:
+        if f"{path}/".startswith(self._ignored):
+            return None
+        if f"/{META}/" in path or "/__pycache__/" in path or len(path) > _LONGEST_KEY:
             return None
         if f"{path}/".startswith(f"{job.prefix}/"):
             return f"{kind} {observed.PREFIX}{path.removeprefix(job.prefix)}" if kind == FILE else None
@@ -210,7 +212,7 @@ class Watcher:
         of_libraries += [sys.prefix, sys.base_prefix, os.path.expanduser("~/.cache"), *_SYSTEM_FOLDERS]
         of_libraries = [each for each in of_libraries if not f"{job.watch.project}/".startswith(f"{each.rstrip('/')}/")]
         ours = [f"{OWN_ROOT}/{package}" for package in OWN_PACKAGES]
-        places = [job.path, *job.watch.declared, *code, *of_libraries, *ours]
+        places = [*job.watch.declared, *code, *of_libraries, *ours]
         return tuple(f"{place.rstrip('/')}/" for place in places if place.startswith("/") or is_remote(place))
 
     @functools.cached_property
