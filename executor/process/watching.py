@@ -173,9 +173,10 @@ class Watcher:
     def _note_named(self, name: Any) -> None:
         """An empty file is left out, since it has nothing to read."""
         path = os.path.abspath(name := os.fsdecode(name))
-        stamp, key = _stamp_or_none(path), self._key(FILE, name)
-        is_made_by_program = stamp and stamp[2] > self._began * 1e9 and self._has_run_programs
-        if stamp and stamp[0] and key and key not in self._told and not is_made_by_program:
+        if not (stamp := _stamp_or_none(path)) or not stamp[0] or not (key := self._key(FILE, name)):
+            return
+        is_made_by_program = stamp[2] > self._began * 1e9 and self._has_run_programs
+        if key not in self._told and not is_made_by_program:
             self._named[path] = key, stamp
             with contextlib.suppress(OSError):
                 self._tell(key, observed.text_of(FILE, path))

@@ -31,7 +31,12 @@ _WAIT_PER_SECOND_OF_WRITING = 4
 def watch_for(node: Node, prefix: str) -> Watch:
     """The inputs that a step declares are tracked in other ways, or the user has said that they need not be."""
     texts, is_shipped = node.values.by_kind, is_own(module_of(node.step.fn))
-    values = [decode(text) for kind in (IDENTITY, RECORDED) for text in texts[kind].values() if text[-1] in '")']
+    values = [
+        decode(text)
+        for kind in (IDENTITY, RECORDED)
+        for text in texts[kind].values()
+        if "." in text or "/" in text or text.startswith("input(")
+    ]
     untracked = [*map(decode, texts[RUNTIME].values())]
     declared = [path_of(prefix, value) for kind, value in (*values, *untracked) if kind == "input"]
     declared += [other.path for other in node.needs + node.watches] + [each.path for each in node.values.files]
