@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from executor.secrets import (
     SHORTEST_SECRET,
+    could_hold_secret,
     has_secret_name,
     is_credential,
     may_be_secret,
@@ -62,7 +63,7 @@ class Mask:
 
     def values(self, entries: dict[str, str]) -> dict[str, str]:
         """Mask the names and texts of a record's entries."""
-        if not entries:
+        if not self._could_hold_secret("\n".join([*entries, *entries.values()])):
             return entries
         return {self._value(name) if "[" in name else name: self._value(text) for name, text in entries.items()}
 
@@ -73,6 +74,9 @@ class Mask:
             masked = {name: without_secrets(text, is_compared=True) for name, text in self.values(entries).items()}
             self._code[id(entries)] = entries, masked
         return self._code[id(entries)][1]
+
+    def _could_hold_secret(self, text: str) -> bool:
+        return self._in_recorded(text) != text or could_hold_secret(text)
 
     def _value(self, text: str) -> str:
         text = self._in_recorded(text)

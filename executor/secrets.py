@@ -30,6 +30,9 @@ _KNOWN_FORMS = re.compile(
     r"|(?<=hooks\.slack\.com/services/)[\w/]{16,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
 )
+_HINTS = re.compile(
+    r"://|token|secret|pass|credential|key|bearer|hf_|gh._|git|sk-|xox|a[ks]ia|aiza|wandb_|ya29|eyj|slack"
+)
 _URL_PARAMETER = re.compile(r"(?<=[?&;])([\w-]{1,40})=([\w.~%+/=-]+)")
 _SIGNATURE = re.compile(r"(?:^sig|signature|credential|security-token)\Z", re.IGNORECASE)
 # A name, and the quoted text or the rest of the line that it is set to.
@@ -43,6 +46,11 @@ _PLACEHOLDER = re.compile(r"(\[secret removed\]|\$\{\w+\})(?:#([0-9a-f]{6}))?")
 @functools.lru_cache(maxsize=4096)
 def has_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(name.upper()) is not None
+
+
+def could_hold_secret(text: str) -> bool:
+    """A quick test that most texts fail, and that each text which `without_secrets` would change passes."""
+    return _HINTS.search(text.lower()) is not None
 
 
 def is_credential(name: str, value: str) -> bool:

@@ -8,9 +8,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from executor.process.messages import STOP_SIGNALS, CatchesStop, Doing, Event, Gathered, Progress, Spread, WorkerJob
 from executor.records.keep_requests import requested_checkpoints
 from executor.records.lease import LeaseLost, fenced_update
 from executor.records.state import Checkpoint, State
@@ -19,6 +19,8 @@ from infra.errors import require_int
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
+
+    from executor.process.messages import Event, Gathered, Spread, WorkerJob
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,7 +46,7 @@ class Attempt:
         outcome: Recorded with the result. Anything but "success" is reported loudly, and still cached.
     """
 
-    def __init__(self, job: WorkerJob, channel: "Connection") -> None:
+    def __init__(self, job: "WorkerJob", channel: "Connection") -> None:
         self.epoch, self.checkpoint = job.attempt_number, job.checkpoint
         self.rank, self.hosts, self.coordinator = job.rank, job.hosts, job.coordinator
         self.carried_over, self.outcome = job.carried_over, "success"
@@ -76,30 +78,30 @@ class Attempt:
 
     def catch_stop(self) -> Callable[[], bool]:
         """Stop SIGTERM and SIGHUP from ending this process. Return a function that says whether either has arrived."""
-        for number in STOP_SIGNALS:
+        for number in _messages().STOP_SIGNALS:
             signal.signal(number, self._request_stop)
-        self._send(CatchesStop())
+        self._send(_messages().CatchesStop())
         return lambda: self._stop_requested
 
     def doing(self, what: str) -> None:
         """Show what the step is busy with, such as "compiling", until it next reports progress."""
         self._last_progress = 0.0
-        self._send(Doing(str(what)))
+        self._send(_messages().Doing(str(what)))
 
     def progress(self, done: int, total: int | None = None, note: str = "") -> None:
         """Move the step's progress bar. `stepstone ls` shows the same figures, with the time that is left."""
         if done == total or time.monotonic() - self._last_progress > _PROGRESS_INTERVAL_SECONDS:
             self._last_progress = time.monotonic()
-            self._send(Progress(int(done), total and int(total), str(note)))
+            self._send(_messages().Progress(int(done), total and int(total), str(note)))
 
     def _request_stop(self, *signal_and_frame: object) -> None:
         self._stop_requested = True
 
-    def _send(self, event: Event) -> None:
+    def _send(self, event: "Event") -> None:
         with self._sending:
             self._channel.send(event)
 
-    def _gather(self, request: Spread) -> Gathered:
+    def _gather(self, request: "Spread") -> "Gathered":
         if self._job.is_task or self.hosts > 1:
             raise InputError("spread() works in a step on one host, not in a task or a gang; give it a step of its own")
         with self._spreading:
@@ -107,6 +109,13 @@ class Attempt:
             gathered: Gathered = self._channel.recv()
         self._task_error = gathered.error
         return gathered
+
+
+def _messages() -> ModuleType:
+    """A plan has no use for this module, and importing it takes a tenth of a small plan's time."""
+    from executor.process import messages
+
+    return messages
 
 
 def _fields_of(value: Any) -> dict[str, Any]:
@@ -118,7 +127,7 @@ def _fields_of(value: Any) -> dict[str, Any]:
 _current: Attempt | None = None
 
 
-def begin(job: WorkerJob, channel: "Connection") -> Attempt:
+def begin(job: "WorkerJob", channel: "Connection") -> Attempt:
     global _current
     _current = Attempt(job, channel)
     return _current
@@ -136,7 +145,7 @@ def vouch_for_checksums() -> None:
     current_attempt()._checks_itself = True
 
 
-def running_job() -> WorkerJob | None:
+def running_job() -> "WorkerJob | None":
     """Return the job of the step that this process belongs to, or None outside any step."""
     return _current._job if _current else None
 
@@ -152,7 +161,7 @@ def spread(fn: Callable[[T], R], items: Iterable[T], *, max_parallel: int | None
     if max_parallel is not None:
         require_int("max_parallel", max_parallel)
     calls = [dumps((fn, item)) for item in items]
-    gathered = current_attempt()._gather(Spread(calls, max_parallel or len(calls)))
+    gathered = current_attempt()._gather(_messages().Spread(calls, max_parallel or len(calls)))
     if gathered.error:
         raise gathered.error
     return [pickle.loads(value) for value in gathered.values]
