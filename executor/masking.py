@@ -85,6 +85,8 @@ class Mask:
         return without_secrets(text, is_compared=True) if has_secret_name(text[:200]) else without_keys(text)
 
     def _add(self, value: str, *, is_compared: bool, variable: str | None = None) -> None:
+        if is_compared and without_keys(value) != value:  # Its form shows which part of it is the secret.
+            return
         for line in value.splitlines():
             escaped = json.dumps(line, ensure_ascii=False)[1:-1]
             for form in (line, escaped, json.dumps(escaped, ensure_ascii=False)[1:-1]):

@@ -15,12 +15,14 @@ SHORTEST_SECRET = 6  # Masking "1" or "true" would garble everything and hide no
 _SHORTEST_WITH_KEY = 12
 
 _SECRET_NAME = re.compile(
-    r"(?:TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(?<![A-Z])(?:API)?KEY|(?<![A-Z])PASS)(?![A-Z])"
+    r"(?:TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTHORIZATION|COOKIE|(?<![A-Z])(?:API)?KEY|(?<![A-Z])PASS)(?![A-Z])"
 )
 _CREDENTIAL_NAME = re.compile(
-    r"(?:PASSWORD|PASSWD|(?:API|ACCESS|PRIVATE|SECRET)[_-]?KEY(?:_ID)?|(?:CLIENT|APP|API)[_-]?SECRET"
+    r"(?:PASSWORD|PASSWD|AUTHORIZATION|COOKIE|(?:API|ACCESS|PRIVATE|SECRET)[_-]?KEY(?:_ID)?|(?:CLIENT|APP|API)[_-]?SECRET"
     r"|(?<![A-Z])(?:API|ACCESS|AUTH|BEARER|SESSION|REFRESH|HF|HUB|GH|GITHUB|GITLAB|SLACK|BOT)[_-]?TOKEN)\Z"
 )
+# A random-looking value under a name that ends in KEY may well be an object in a bucket.
+_LIKELY_NAME = re.compile(r"(?:TOKEN|SECRET|PASS|CREDENTIALS?)\Z")
 _KNOWN_FORMS = re.compile(
     r"\b(?:hf_|gh[opsur]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA|ASIA|AIza|wandb_v1_|ya29\.)"
     r"(?=[\w-]*[A-Za-z\d]{16})[\w-]+"
@@ -31,7 +33,7 @@ _KNOWN_FORMS = re.compile(
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
 )
 _HINTS = re.compile(
-    r"://|token|secret|pass|credential|key|bearer|hf_|gh._|git|sk-|xox|a[ks]ia|aiza|wandb_|ya29|eyj|slack"
+    r"://|token|secret|pass|credential|authorization|cookie|key|bearer|hf_|gh._|git|sk-|xox|a[ks]ia|aiza|wandb_|ya29|eyj|slack"
 )
 _URL_PARAMETER = re.compile(r"(?<=[?&;])([\w-]{1,40})=([\w.~%+/=-]+)")
 _SIGNATURE = re.compile(r"(?:^sig|signature|credential|security-token)\Z", re.IGNORECASE)
@@ -59,12 +61,14 @@ def is_credential(name: str, value: str) -> bool:
         return False
     if _KNOWN_FORMS.fullmatch(value.strip()):
         return True
-    return has_secret_name(name) and bool(_CREDENTIAL_NAME.search(name.upper()) or _looks_random(value.strip()))
+    if not has_secret_name(name):
+        return False
+    return bool(_CREDENTIAL_NAME.search(name.upper()) or (_LIKELY_NAME.search(name.upper()) and _looks_random(value)))
 
 
 def may_be_secret(name: str, value: str) -> bool:
     """Many a token or key is no secret, so its value must look like one too."""
-    if not has_secret_name(name) or _PLACEHOLDER.match(value):
+    if not has_secret_name(name) or has_placeholder(value):
         return False
     is_mixed = any(len(run) >= 10 and not run.isalpha() for run in re.findall(r"[A-Za-z\d+]+", value))
     return is_mixed or re.search("SECRET|PASSW", name.upper()) is not None or is_credential(name, value)
@@ -79,8 +83,10 @@ def without_keys(text: str) -> str:
     """Remove the keys of known forms, and the credentials in URLs."""
 
     def parameter(match: re.Match[str]) -> str:
-        is_secret = is_credential(match[1], match[2]) or _SIGNATURE.search(match[1])
-        return f"{match[1]}={REMOVED}" if is_secret else match[0]
+        if is_credential(match[1], match[2]) or _SIGNATURE.search(match[1]):
+            return f"{match[1]}={REMOVED}"
+        is_suspect = has_secret_name(match[1]) and _looks_random(match[2])
+        return f"{match[1]}={placeholder(match[2], is_compared=True)}" if is_suspect else match[0]
 
     if len(text) < _SHORTEST_WITH_KEY:
         return text
@@ -171,12 +177,14 @@ def _fits(masked: str, text: str) -> bool:
 def _stands_for(mark: re.Match[str], part: str) -> bool:
     if other := _PLACEHOLDER.fullmatch(part):
         return None in (mark[2], other[2]) or mark[2] == other[2]
+    if has_placeholder(part):  # One side has masked a whole URL, and the other only its password.
+        return True
     return mark[2] == _short_hash(part) if mark[2] else not re.search(r"""[\s"'&]""", part)
 
 
 def _looks_random(value: str) -> bool:
     """Whether it is made as keys are. A name with a number in it, such as `timestamp2024`, is not."""
-    if not re.fullmatch(r"[\w+/=.~%-]+", value) or value.startswith(("/", "./", "~")):
+    if not re.fullmatch(r"[\w+/=.~%-]+\s*", value) or value.startswith(("/", "./", "~")):
         return False
     changes = ((run, len(re.findall(r"\d[A-Za-z]|[A-Za-z](?=\d)", run))) for run in re.findall(r"[A-Za-z\d]+", value))
     return any((len(run) >= 12 and count >= 3) or (len(run) >= 16 and count) for run, count in changes)

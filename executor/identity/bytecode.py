@@ -67,11 +67,6 @@ def digest(code: types.CodeType) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def strings_in(code: types.CodeType) -> Iterator[str]:
-    for constant in (constant for each in (code, *nested_in(code)) for constant in each.co_consts):
-        yield from (part for part in (constant if type(constant) is tuple else [constant]) if type(part) is str)
-
-
 def nested_in(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

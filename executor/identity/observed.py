@@ -21,10 +21,15 @@ from executor.secrets import has_secret_name, is_credential, without_secrets
 from infra import open_file
 from infra.storage.schemes import is_remote
 
+Stamp = tuple[int, int, int, int]  # A file's size, the times when its content and its inode changed, and its inode.
+
 FILE, FOLDER, GLOB, VARIABLE, PACKAGE = "file", "folder", "glob", "variable", "package"
+WORKING_FOLDER = "working folder"  # The key of where the step ran, from the project. Relative names start there.
 PROJECT, PREFIX = "{project}", "{prefix}"
 
 ABSENT, NOT_SET = "(absent)", "(not set)"
+LOOKED_FOR = "(looked for)"  # The step asked whether it exists. That counts once it is there and has any content.
+UNSURE = "(written by the step or by another)"
 SECRET = "(a credential)"
 UNSTEADY = "(changed while it ran)"
 ELSEWHERE = " (on another host)"  # Ends the text of what the driver cannot look at.
@@ -62,11 +67,11 @@ def text_of(kind: str, path: str) -> str:
         return ABSENT
 
 
-def stamp_of(path: str) -> tuple[int, int, int]:
+def stamp_of(path: str) -> Stamp:
     about = os.stat(path)
     if not stat.S_ISREG(about.st_mode):
         raise IsADirectoryError(path)
-    return about.st_size, about.st_mtime_ns, about.st_ctime_ns
+    return about.st_size, about.st_mtime_ns, about.st_ctime_ns, about.st_ino
 
 
 def is_same(one: str, other: str) -> bool:
@@ -83,17 +88,19 @@ def shown_name(key: str) -> str:
     return key.partition(" ")[2].removeprefix(f"{PROJECT}/").removeprefix(f"{PREFIX}/")
 
 
-def present_text(key: str, recorded: str, prefix: str, variables: Mapping[str, str]) -> str:
-    """Return what a key stands for now. That is the `recorded` text if nothing has changed, or if nobody can tell."""
+def present_text(key: str, used: Mapping[str, str], prefix: str, variables: Mapping[str, str]) -> str:
+    """Return what a key stands for now. That is its text in `used` if nothing has changed, or if nobody can tell."""
     kind, _, name = key.partition(" ")
-    if recorded.endswith(ELSEWHERE):
+    if (recorded := used[key]).endswith(ELSEWHERE) or recorded == UNSURE or key == WORKING_FOLDER:
         return recorded
     if kind == VARIABLE:
         text = variable_text(name, variables)
     elif kind == PACKAGE:
         text = package_version(name) or ABSENT
     else:
-        path = path_of(name, prefix)
+        path = path_of(name, prefix, used.get(WORKING_FOLDER, "."))
+        if recorded == LOOKED_FOR and not (os.path.isfile(path) and os.path.getsize(path)):
+            return recorded
         with contextlib.suppress(OSError):
             if kind == FILE and recorded.endswith(_stamp_text(stamp_of(path))):
                 return recorded
@@ -106,16 +113,15 @@ def present_text(key: str, recorded: str, prefix: str, variables: Mapping[str, s
     return recorded if is_same(recorded, text) else text
 
 
-def path_of(name: str, prefix: str) -> str:
+def path_of(name: str, prefix: str, working_folder: str = ".") -> str:
     if name.startswith((PROJECT, PREFIX)):
         return (
             os.path.normpath(project_folder() + name.removeprefix(PROJECT))
             if name.startswith(PROJECT)
             else (prefix + name.removeprefix(PREFIX))
         )
-    beside_script = os.path.join(project_folder(), name)
-    is_only_there = not is_remote(name) and not _exists(name) and _exists(beside_script)
-    return beside_script if is_only_there else name
+    as_then = os.path.normpath(os.path.join(project_folder(), working_folder, name))
+    return as_then if not is_remote(name) and not _exists(name) and _exists(as_then) else name
 
 
 def package_version(module: str) -> str | None:
@@ -142,8 +148,8 @@ def _exists(pattern: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _file_text(path: str, stamp: tuple[int, int, int]) -> str:
-    size, changed, _ = stamp
+def _file_text(path: str, stamp: Stamp) -> str:
+    size, changed, *_ = stamp
     if size > _LARGEST_HASHED_BYTES:
         digest = _digest(f"{size} {changed // 10**9}")
     elif size > _LARGEST_KEY_FILE_BYTES:
@@ -152,7 +158,7 @@ def _file_text(path: str, stamp: tuple[int, int, int]) -> str:
         with open(path, "rb") as file:
             content = file.read().decode(errors="surrogateescape")
         name = os.path.basename(path).lstrip(".").partition(".")[0]
-        if is_credential(name, content.strip()) and len(content.split()) == 1:
+        if len(content.split()) == 1 and is_credential(re.sub("key$", "token", name), content.strip()):
             return SECRET
         digest = _digest(without_secrets(content, is_compared=True) if has_secret_name(content) else content)
     return digest_text("file", digest) + _stamp_text(stamp)
@@ -164,8 +170,8 @@ def _object_text(url: str) -> str:
     return digest_text("file", _digest(details.get("crc32c") or details.get("etag") or details["ETag"]))
 
 
-def _stamp_text(stamp: tuple[int, int, int]) -> str:
-    return " @{}-{}-{}".format(*stamp)
+def _stamp_text(stamp: Stamp) -> str:
+    return " @{}-{}-{}-{}".format(*stamp)
 
 
 def _essence(text: str) -> str:

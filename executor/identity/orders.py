@@ -24,6 +24,7 @@ from executor.step import OutputName, VersionedValue
 from infra.fields import KIND, RUNTIME
 
 _ANY_KEY = object()
+_MOST_CALLS_FOLLOWED = 4
 _ORDERLESS_CALLS = ("sorted", "set", "frozenset")
 
 
@@ -32,6 +33,7 @@ class _Use(NamedTuple):
 
     path: tuple[tuple[str, Any], ...] = ()  # Each is ("item", key) or ("attribute", name).
     is_passed_on: bool = False  # It is only handed to another function.
+    callee: tuple[str, int | str] | None = None  # That function's dotted name, and the argument's position or keyword.
 
 
 def orders_in(value: Any, name: str = "") -> dict[str, str]:
@@ -42,8 +44,9 @@ def orders_in(value: Any, name: str = "") -> dict[str, str]:
 def orders_used_by(function: Any, variable: str, value: Any, name: str) -> dict[str, str]:
     """Describe the order of the dicts that a function may iterate over, given that its `variable` holds `value`."""
     found: dict[str, str] = {}
-    for use in _uses(function.__code__, variable) if type(value) not in SCALARS else ():
-        found |= _describe(value, name, use)
+    if type(value) not in SCALARS:
+        for use in _uses(function, variable, _MOST_CALLS_FOLLOWED):
+            found |= _describe(value, name, use)
     return found
 
 
@@ -104,8 +107,9 @@ def _key_lists(value: Any, seen: set[int], depth: int = 0) -> Iterator[list[str]
         inner = [value.value]
     else:
         inner = () if isinstance(value, types.ModuleType) else _parts_for_users(value)
-    for each in () if SCALARS.issuperset(map(type, inner)) else inner:
-        yield from _key_lists(each, seen, depth + 1)
+    if not SCALARS.issuperset(map(type, inner)):
+        for each in inner:
+            yield from _key_lists(each, seen, depth + 1)
 
 
 def _parts_for_users(value: Any) -> list[Any]:
@@ -135,8 +139,27 @@ def _attributes(value: Any) -> dict[str, Any]:
     return attributes_of(value) if is_plain else {}
 
 
-def _uses(code: types.CodeType, variable: str) -> frozenset[_Use]:
-    return _uses_in(text_of_file(code.co_filename), code.co_name, code.co_firstlineno, variable)
+def _uses(function: Any, variable: str, depth: int) -> Iterator[_Use]:
+    """Yield the uses of a variable. Where it is handed to a function of the user's, yield that function's uses."""
+    code = function.__code__
+    for use in _uses_in(text_of_file(code.co_filename), code.co_name, code.co_firstlineno, variable):
+        if depth and use.callee and (found := _parameter(function, *use.callee)):
+            yield from (inner._replace(path=use.path + inner.path) for inner in _uses(*found, depth - 1))
+        else:
+            yield use
+
+
+def _parameter(caller: Any, dotted: str, argument: int | str) -> tuple[Any, str] | None:
+    first, *attributes = dotted.split(".")
+    callee = None if first in caller.__code__.co_varnames else caller.__globals__.get(first)
+    for name in attributes:
+        callee = vars(callee).get(name) if isinstance(callee, types.ModuleType) else None
+    if not isinstance(callee, types.FunctionType) or not is_users_code(callee):
+        return None
+    code = callee.__code__
+    if isinstance(argument, int):
+        return (callee, code.co_varnames[argument]) if argument < code.co_argcount else None
+    return (callee, argument) if argument in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -170,8 +193,16 @@ def _use_of(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> _Use | None:
                 return None
             case _ if _ignores_order(parent):
                 return _Use((*path, ("item", _ANY_KEY)))
+            case ast.Call(func=callee, args=given) if node in given:
+                is_known = not any(isinstance(each, ast.Starred) for each in given)
+                return _Use(path, True, (ast.unparse(callee), given.index(node)) if is_known else None)
+            case ast.keyword(arg=keyword):
+                call = parents[parent]
+                return _Use(
+                    path, True, (ast.unparse(call.func), keyword) if keyword and isinstance(call, ast.Call) else None
+                )
             case _:
-                return _Use(path, is_passed_on=isinstance(parent, ast.Call | ast.keyword))
+                return _Use(path)
         node = parent
 
 

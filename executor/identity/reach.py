@@ -68,6 +68,7 @@ class Reach:
     orders: dict[str, str] = field(default_factory=dict)  # The order of the dicts that the code may iterate over.
     omitted: set[str] = field(default_factory=set)  # The values whose fingerprints leave out a logger or a credential.
     strings: set[str] = field(default_factory=set)  # The texts in its code and values that may name a file.
+    opened: set[str] = field(default_factory=set)  # The files that its code opens or looks for by a literal name.
     files: set[str] = field(default_factory=set)  # The user's source files that it reaches.
 
 
@@ -139,6 +140,7 @@ class ReachReader:
             reach.stepstone |= part.stepstone
             reach.omitted |= part.omitted
             reach.strings |= part.strings
+            reach.opened |= part.opened
             reach.files |= part.files
         # Another module has a tracked global of the same name.
         reach.unversioned -= {name.partition(".")[0] for name in reach.reads}
@@ -166,20 +168,19 @@ class ReachReader:
 
     def _examine_function(self, function: Any, found: _Findings) -> None:
         package = function.__globals__.get("__package__") or ""
-        variables, opened = dict[str, Any](), set()
+        variables: dict[str, Any] = {}
         for read in dict.fromkeys(bytecode.reads_of(function.__code__, package)):
             if read.module:
                 self._follow_import(read.module, read, found)
             else:
                 self._follow(module_of(function), function.__globals__, read, found)
-            if read.names and read.names[-1] in _SEEN_AS_THEY_RUN:
-                opened.add(read.key)
+            if read.key and may_name_a_file(read.key) and read.names:
+                (found.opened if read.names[-1] in _SEEN_AS_THEY_RUN else found.strings).add(read.key)
             namespace = _users_namespace(read.module) if read.module else function.__globals__
             variables |= {name: namespace[name] for name in read.names[:1] if name in namespace}
         for name, value in (variables | captured_by(function)).items():
             if name not in found.untracked:
                 found.orders |= orders_used_by(function, name, value, name)
-        found.strings.update(filter(may_name_a_file, set(bytecode.strings_in(function.__code__)) - opened))
         found.files.add(function.__code__.co_filename)
         for module, is_for_effects in bytecode.imports_of(function.__code__, package):
             top = module.partition(".")[0]

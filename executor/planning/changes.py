@@ -1,6 +1,6 @@
 """Find the differences between two `StepSpec`s, and describe them in words."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,19 +12,21 @@ from executor.identity.orders import is_reordered
 from executor.identity.syntax import same_code
 from executor.identity.texts import decode
 from executor.identity.values import ROOT
-from executor.records.state import StepSpec
+from executor.records.state import StepSpec, is_as_read
 from executor.secrets import has_placeholder, same_but_for_secrets
 
 UNDER_WAY = "under way"  # Stands for the content id of an input that is being redone.
 
+Kind = Literal["value", "code", "input", "stepstone", "order", "file", "variable", "package", "damage"]
+
 _LONGEST_VALUE = 60
 _TEXTS = ("identity", "recorded", "runtime", "code", "details", "reads")
-_KINDS_OF_USE: dict[str, Literal["variable", "package"]] = {observed.VARIABLE: "variable", observed.PACKAGE: "package"}
+_KINDS_OF_USE: dict[str, Kind] = {observed.VARIABLE: "variable", observed.PACKAGE: "package"}
 
 
 @dataclass(frozen=True)
 class Change:
-    kind: Literal["value", "code", "input", "stepstone", "order", "file", "variable", "package", "damage"]
+    kind: Kind
     field: str
     old: str | None
     new: str | None
@@ -61,7 +63,7 @@ class Change:
     def _describe_use(self) -> str:
         if self.old == observed.UNSTEADY:
             return "changed while the step ran"
-        if self.old in (observed.ABSENT, observed.NOT_SET):
+        if self.old in (observed.ABSENT, observed.LOOKED_FOR, observed.NOT_SET):
             return "is new" if self.kind == "file" else "is now set"
         if self.new in (observed.ABSENT, observed.NOT_SET):
             return "is gone" if self.kind == "file" else "is no longer set"
@@ -99,17 +101,20 @@ def _changes(old: StepSpec, new: StepSpec, identity: bool, unversioned: Collecti
         # A name in only one spec was added or removed with the code that reads it, so skip it.
         differing = value_changes(old.reads, new.reads, old.reads.keys() & new.reads.keys())
         found += [_as_variable(change) for change in tracked(differing) if not _is_explained(change, found)]
-    for name in sorted(old.orders.keys() & new.orders.keys()) if old.orders != new.orders else ():
-        change = Change("order", name, old.orders[name], new.orders[name])
-        if is_reordered(old.orders[name], new.orders[name]) and not _is_explained(change, found):
-            found += tracked([change])
-    for key in sorted(old.observed.keys() & new.observed.keys()) if old.observed != new.observed else ():
-        if not observed.is_same(old.observed[key], new.observed[key]) and not observed.is_marked(key, unversioned):
-            kind, name = key.partition(" ")[0], observed.shown_name(key)
-            change = Change(_KINDS_OF_USE.get(kind, "file"), name, old.observed[key], new.observed[key])
-            found += [] if any((each.kind, each.field) == (change.kind, name) for each in found) else [change]
+    if old.orders != new.orders:
+        reordered = [
+            Change("order", name, text, new.orders.get(name, text)) for name, text in sorted(old.orders.items())
+        ]
+        found += [
+            change
+            for change in tracked(reordered)
+            if is_reordered(change.old or "", change.new or "") and not _is_explained(change, found)
+        ]
+    if old.observed != new.observed:
+        named = {(change.kind, change.field) for change in found}
+        found += [each for each in _changes_in_use(old, new, unversioned) if (each.kind, each.field) not in named]
     for key, now in new.inputs.items():
-        if old.inputs.get(key, now) != now:
+        if not is_as_read(old.inputs.get(key, now), now):
             found.append(Change("input", key, old.inputs[key], now))
     return found
 
@@ -148,6 +153,13 @@ def summarise(found: list[Change], most: int = 3) -> str:
 def is_within(field: str, part: str) -> bool:
     """Whether a field or a dotted name is `part`, or lies inside it."""
     return field == part or field.startswith(tuple(part + mark for mark in ".[{ "))
+
+
+def _changes_in_use(old: StepSpec, new: StepSpec, unversioned: Collection[str]) -> Iterator[Change]:
+    for key in sorted(old.observed.keys() & new.observed.keys()):
+        if not observed.is_same(old.observed[key], new.observed[key]) and not observed.is_marked(key, unversioned):
+            kind: Kind = _KINDS_OF_USE.get(key.partition(" ")[0], "file")
+            yield Change(kind, observed.shown_name(key), old.observed[key], new.observed[key])
 
 
 def _comparable(old: StepSpec, new: StepSpec) -> StepSpec:

@@ -40,10 +40,10 @@ class DriftChecker:
         used = {key: text for spec in specs for key, text in spec.observed.items()}
         is_finished = state.result or state.removed
         compared = [key for key in used if not (is_finished and key.startswith(observed.PACKAGE))]
-        return replace(now, observed={key: self.present_text(node, key, used[key]) for key in compared})
+        return replace(now, observed={key: self.present_text(node, key, used) for key in compared})
 
-    def present_text(self, node: Node, key: str, recorded: str) -> str:
-        return observed.present_text(key, recorded, self.prefix, variables_of(node))
+    def present_text(self, node: Node, key: str, used: Mapping[str, str]) -> str:
+        return observed.present_text(key, used, self.prefix, variables_of(node))
 
     def drift(self, node: Node, state: State, now: StepSpec) -> list[Change]:
         """List the step's drift. There is none if `now` matches the spec of its files or one that a user accepted."""
@@ -100,9 +100,11 @@ def vouched_for(state: State) -> list[StepSpec]:
 def untracked(node: Node, state: State | None) -> list[str]:
     """Return a note for each thing that the step depends on but that cannot be recorded."""
     reasons = dict(node.reach.untracked)
-    for key, text in state.spec.observed.items() if state and state.spec else ():
+    for key, text in (state.spec.observed if state and state.spec else {}).items():
         if text.endswith(observed.ELSEWHERE) and not key.startswith(observed.PACKAGE):
             reasons[observed.shown_name(key)] = "the step read it on a host whose disk the driver cannot see"
+        elif text == observed.UNSURE:
+            reasons[observed.shown_name(key)] = "it changed while the step ran; if the step reads it, redo the step"
     return [
         f"{name}: {reason}. If it has no bearing on the result, {_how_to_mark(node, name)}."
         for name, reason in sorted(reasons.items())

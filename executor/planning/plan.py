@@ -1,5 +1,6 @@
 """Work out the state of each step in a graph: cached, to do, running and so on."""
 
+import math
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,7 +24,8 @@ from executor.step import ExecutorStep
 from infra import InputError
 from infra.storage import read_each, store_for
 
-ASK = "pass --accept to carry on from it, or --force to start again"
+ASK = "pass --accept to carry on from it as it is, or --force to redo it"
+_SMALL_FILE_BYTES = 2**20  # All files of a copied prefix look written to, and each plan would read them.
 _UNNEEDED = "nothing that has to run needs it"
 _KEPT_IN_BACKUP = ("removed", "removed_id", "accepted", "former", "checkpoints_id")
 
@@ -95,10 +97,10 @@ class Plan:
             if all(spec.stepstone != digest for spec in (entry.stored.spec, *entry.stored.accepted))
         ]
 
-    def damage(self, entry: Entry, *, reads_changed: bool = False) -> list[Change]:
+    def damage(self, entry: Entry, *, will_be_read: bool = True) -> list[Change]:
         """List the files of a finished step that are gone or have changed."""
         result = entry.stored and entry.stored.result
-        lost = lost_files(entry.node.path, result, reads_changed=reads_changed) if result else ()
+        lost = lost_files(entry.node.path, result, math.inf if will_be_read else _SMALL_FILE_BYTES) if result else ()
         return [Change("damage", name, None, problem) for name, problem in lost]
 
     def judge(self, entry: Entry, states: Mapping[str, State | None]) -> list[Change]:
@@ -108,7 +110,7 @@ class Plan:
         drift = self.drift(entry)
         # A step that just ran used its non-blocking inputs as they were then, so later changes are not reported.
         watched = [other.key for other in entry.node.watches if entry.state == "done"]
-        damage = [change for change in entry.drift if change.kind == "damage"]
+        damage = self.damage(entry) if entry.redo else [change for change in entry.drift if change.kind == "damage"]
         return damage + [change for change in drift if change.field not in watched]
 
     def judge_again(self) -> list[Entry]:
@@ -174,7 +176,8 @@ class Plan:
         if is_named:
             self._forced[node], entry.only_if_changed = "forced", False
         elif entry.redo and not entry.only_if_changed:
-            self._forced |= {node: entry.redo} if not self._forced.keys().isdisjoint(followed) else {}
+            if not self._forced.keys().isdisjoint(followed):
+                self._forced[node] = entry.redo
         elif selection.force_drifted and entry.drift and not entry.accept:
             self._forced[node], entry.only_if_changed = summarise(entry.drift), True
         elif self._forced and (cause := next((other for other in followed if other in self._forced), None)):
@@ -242,22 +245,28 @@ class Plan:
     def _find_needed(self) -> None:
         """Decide the state of each entry that is not yet known to be needed."""
         self.wanted = self._find_targets()
-        needed, read = set(self.wanted), set[Node]()
+        needed, read, passed_over = set(self.wanted), set[Node](), set[Node]()
         selected = set(self.entries if self._as_stored and not self.selection.run_only else needed)
         undecided = [entry for entry in self.entries.values() if entry.state == "unneeded"]
         for node, entry in reversed(self.entries.items()):
             if node in selected:
                 entry.is_selected = True
-                selected.update(node.needs)
-            if entry.state == "unneeded":
-                if node in self._forced and node in selected:
-                    is_finished = entry.stored and entry.stored.result
-                    needed.update([node] if is_finished or not entry.only_if_changed else [])
-                    entry.redo = self._forced[node] if node in needed else entry.redo
-                self._decide_state(entry, needed=node in needed, will_be_read=node in read)
-                if entry.to_run:
-                    needed.update(node.needs)
-                    read.update(node.needs)
+                selected.update(node.needs, (each for each in node.watches if self._is_forced_result(each)))
+            if entry.state != "unneeded":
+                continue
+            if node in selected and node in self._forced:
+                if self._is_forced_result(node) or not entry.only_if_changed:
+                    needed.add(node)
+                entry.redo = self._forced[node] if node in needed else entry.redo
+            may_stay_cached = entry.only_if_changed and not entry.drift and self._is_forced_result(node)
+            self._decide_state(entry, needed=node in needed, will_be_read=node in read)
+            if entry.to_run or node in passed_over:
+                # A step that may stay cached does not have its cleaned-up inputs made again on the chance.
+                is_sure = entry.to_run and not may_stay_cached
+                for other in map(self.entries.__getitem__, node.needs):
+                    is_spared = not is_sure and other.stored and other.stored.removed and not other.drift
+                    (passed_over if is_spared else needed).add(other.node)
+                read.update(node.needs)
         missing = set(self._missing_inputs())
         self.orphaned = {entry for entry in missing if not _has_record(entry.stored)}
         for entry in undecided:
@@ -267,6 +276,9 @@ class Plan:
             drop_drift_from_coming_inputs(self.entries, entry)
             self._explain_unfinished(entry)
             hold_back(self.entries, entry)
+
+    def _is_forced_result(self, node: Node) -> bool:
+        return node in self._forced and bool((stored := self.entries[node].stored) and stored.result)
 
     def _missing_inputs(self) -> list[Entry]:
         """List the steps that are neither cached nor to be run, but that a cached step was made from."""
@@ -303,7 +315,7 @@ class Plan:
 
     def _decide_state(self, entry: Entry, *, needed: bool, will_be_read: bool) -> None:
         node, stored = entry.node, entry.stored
-        if needed and not entry.redo and (damage := self.damage(entry, reads_changed=will_be_read)):
+        if needed and not entry.redo and (damage := self.damage(entry, will_be_read=will_be_read)):
             entry.drift = damage + entry.drift
             entry.accept |= self.selection.accept_drifted
             entry.redo = summarise(damage) if self.selection.force_drifted and not entry.accept else ""
@@ -315,7 +327,7 @@ class Plan:
             entry.state, entry.reason = "running", f"held by {stored.holder.who}, pid {stored.holder.pid}"
         elif entry.redo and self.drift_checker.can_carry_on(node, stored, entry.drift):
             entry.state, entry.cause = "resume", summarise(entry.drift)
-            entry.reason, entry.drift = f"it keeps its checkpoint, and is only brought up to date: {entry.cause}", []
+            entry.reason, entry.drift = f"it keeps its checkpoint, and redoes only what this touches: {entry.cause}", []
         elif entry.redo and (
             not entry.only_if_changed or (stored and (stored.result or (stored.spec and entry.drift)))
         ):

@@ -4,6 +4,7 @@ The snapshot has all that a plan takes from the source. So the report can judge 
 that judges it for a plan, and the two cannot disagree.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -134,8 +135,8 @@ class _StoredDriftChecker(DriftChecker):
     def spec_without_inputs(self, node: Node) -> StepSpec:
         return self.specs[node]
 
-    def present_text(self, node: Node, key: str, recorded: str) -> str:
-        return self.specs[node].observed.get(key, recorded)
+    def present_text(self, node: Node, key: str, used: Mapping[str, str]) -> str:
+        return self.specs[node].observed.get(key, used[key])
 
 
 def _snapshot_from_store(prefix: str, steps: list[dict[str, Any]]) -> dict[str, Any]:

@@ -142,7 +142,8 @@ def current_attempt() -> Attempt:
 
 def vouch_for_checksums() -> None:
     """Say that the step's small files hold the checksums of its large ones, so that a redo need not read those back."""
-    current_attempt()._checks_itself = True
+    if _current:
+        _current._checks_itself = True
 
 
 def running_job() -> "WorkerJob | None":

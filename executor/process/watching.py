@@ -13,18 +13,19 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from executor.identity import observed
 from executor.identity.modules import OWN_PACKAGES, OWN_ROOT, is_installed
-from executor.identity.observed import FILE, FOLDER, GLOB, PACKAGE, VARIABLE
+from executor.identity.observed import FILE, FOLDER, GLOB, PACKAGE, VARIABLE, Stamp
 from executor.process.messages import Used, WorkerJob
 from executor.records.layout import META
 from infra.storage.schemes import is_remote
 
-_WRITING = os.O_WRONLY | os.O_RDWR
+_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _LONGEST_KEY = 1000  # Forks share the pipe, and only a short message is written in one piece.
 _CLOCK_TICK_SECONDS = 0.02
 _SYSTEM_FOLDERS = ["/bin", "/etc", "/lib", "/lib64", "/proc", "/run/user", "/sbin", "/sys", "/var/run"]
@@ -37,7 +38,10 @@ _SYSTEM_FOLDERS += [
     "/usr/local/cuda",
     "/usr/local/lib",
 ]
-_NAMES_A_LIBRARYS_FOLDER = re.compile(r"CACHE|CREDENTIAL|_CA_|^(?:AWS|CLOUDSDK|HF|SSL|WANDB|XDG)_|^NETRC")
+_NAMES_A_LIBRARYS_FOLDER = re.compile(
+    r"^(?:AWS|CLOUDSDK|CUDA|GOOGLE|HF|HUGGINGFACE|JAX|NUMBA|SSL|TIKTOKEN|TORCH|TRANSFORMERS|TRITON|WANDB|XDG)_"
+    r"|_CA_BUNDLE$|^NETRC$|^MPLCONFIGDIR$"
+)
 # These modules read a variable, or list a folder, on behalf of their caller.
 _GO_BETWEENS = ("os", "posixpath", "collections", "_collections_abc", "omegaconf", "pathlib", "shutil")
 # These packages move bytes or show them, so their versions bear on no result.
@@ -58,7 +62,10 @@ class Watcher:
         self._told: set[str] = set()
         self._written: set[str] = set()
         self._scratch: tuple[str, ...] = ()
-        self._named: dict[str, tuple[str, tuple[int, int, int]]] = {}  # By path, the key and the file's stamp.
+        self._opened_names: set[str] = set()  # The last part of each path that Python has opened.
+        self._named: dict[str, tuple[str, Stamp, str]] = {}  # By path: the key, the stamp, and the text that names it.
+        self._updated: dict[str, tuple[str, Stamp]] = {}  # The files that were opened for both reading and writing.
+        self._looked_for: dict[str, str] = {}
         self._fresh: dict[str, str] = {}  # By path, the key of each file that was changed since the step began.
         self._has_run_programs = False
         self._busy = threading.local()
@@ -102,15 +109,25 @@ class Watcher:
         sys.addaudithook(audit)
         _WatchedEnviron.watcher = self
         os.environ.__class__ = _WatchedEnviron
+        for owner, name in ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")):
+            setattr(owner, name, self._noting_absence(getattr(owner, name)))
 
-    def end(self) -> None:
-        """Take back the files that turn out to have been written by the step's libraries or programs."""
-        for path, (key, stamp) in self._named.items():
+    def end(self, *, has_succeeded: bool) -> None:
+        """Take back the files that were only guessed at, if the step turns out to have meant or written others."""
+        for path, (key, stamp, name) in self._named.items():
+            if os.path.basename(name) in self._opened_names or os.path.exists(f"{self._job.path}/{name}"):
+                self._take_back(key)
+            elif _stamp_or_none(path) != stamp:
+                self._send(Used(key, observed.UNSURE))
+        for path, (key, stamp) in self._updated.items():
             if _stamp_or_none(path) != stamp:
-                self._tell(key, None)
+                self._take_back(key)
+        for path, key in self._looked_for.items():
+            if has_succeeded and not os.path.exists(path):
+                self._tell(key, observed.LOOKED_FOR)
         for path, key in self._fresh.items():
             if self._has_run_programs or not os.path.exists(path):
-                self._tell(key, None)
+                self._take_back(key)
 
     def on_variable(self, name: str, frame: types.FrameType | None) -> None:
         if f"{VARIABLE} {name}" not in self._told and not observed.describes_machine(name):
@@ -119,14 +136,30 @@ class Watcher:
             if frame and self._is_users(frame):
                 self._tell(f"{VARIABLE} {name}", "")
 
+    def _noting_absence(self, exists: Callable[..., bool]) -> Callable[..., bool]:
+        """Python has no audit event for the question whether a file exists."""
+
+        @functools.wraps(exists)
+        def noted(path: Any, *others: Any, **options: Any) -> bool:
+            if not (is_there := exists(path, *others, **options)) and self._is_users(sys._getframe(1)):
+                with contextlib.suppress(TypeError, ValueError):
+                    if (key := self._key(FILE, path)) and not is_remote(os.fsdecode(path)):
+                        self._looked_for[os.path.abspath(os.fsdecode(path))] = key
+            return is_there
+
+        return noted
+
     def _on_open(self, name: Any, mode: str | None, flags: int) -> None:
         if isinstance(name, int):
             return
+        if self._named:
+            self._opened_names.add(os.path.basename(os.fsdecode(name)))
         if flags & _WRITING:
             self._note_written(name)
         elif (key := self._key(FILE, name)) and self._is_for_user():
             self._named.pop(path := os.path.abspath(os.fsdecode(name)), None)
-            stamp = _stamp_or_none(path)
+            if (stamp := _stamp_or_none(path)) and flags & os.O_RDWR:
+                self._updated[path] = key, stamp
             # `os.open` may be relative to another folder, so a file that it does not find means nothing.
             if key not in self._told and (stamp or (mode and not os.path.exists(path))):
                 self._tell(key, observed.text_of(FILE, path))
@@ -134,6 +167,7 @@ class Watcher:
                     self._fresh[path] = key
 
     def _on_open_in_bucket(self, url: str, mode: str) -> None:
+        self._opened_names.add(os.path.basename(url))
         if not mode.startswith("r"):
             self._note_written(url)
         elif (key := self._key(FILE, url)) and key not in self._told and self._is_users(_caller_outside("infra")):
@@ -168,7 +202,8 @@ class Watcher:
             for word in dict.fromkeys(
                 [*parts, *(word for part in parts for word in re.split(r"""[\s;|&<>='"]+""", part))]
             ):
-                self._note_named(os.path.join(os.fsdecode(folder or ""), word))
+                if word and not any(re.search(rf""">\s*['"]?{re.escape(word)}""", part) for part in parts):
+                    self._note_named(os.path.join(os.fsdecode(folder or ""), word))
 
     def _note_named(self, name: Any) -> None:
         """An empty file is left out, since it has nothing to read."""
@@ -177,7 +212,7 @@ class Watcher:
             return
         is_made_by_program = stamp[2] > self._began * 1e9 and self._has_run_programs
         if key not in self._told and not is_made_by_program:
-            self._named[path] = key, stamp
+            self._named[path] = key, stamp, name
             with contextlib.suppress(OSError):
                 self._tell(key, observed.text_of(FILE, path))
 
@@ -186,7 +221,7 @@ class Watcher:
             if key := self._key(FILE, name):
                 path = name if is_remote(name) else os.path.abspath(name)
                 self._written.add(path)
-                self._tell(key, None)
+                self._take_back(key)
 
     def _key(self, kind: str, name: Any) -> str | None:
         """Return the key of a path, or None if it is not among the user's files."""
@@ -194,6 +229,8 @@ class Watcher:
         if path in self._written or f"{path}/".startswith((f"{job.path}/", *self._scratch)) or is_installed(path):
             return None
         if f"{path}/".startswith(self._ignored):
+            return None
+        if f"{path}/".startswith(self._of_libraries) and not self._is_users(_caller_outside()):
             return None
         if f"/{META}/" in path or "/__pycache__/" in path or len(path) > _LONGEST_KEY:
             return None
@@ -203,22 +240,32 @@ class Watcher:
             return f"{kind} {os.path.normpath(name)}"
         if path.startswith(job.watch.project_roots):
             return f"{kind} {observed.PROJECT}/{os.path.relpath(path, job.watch.project)}"
-        return None if path.startswith(self._hidden_in_home) else f"{kind} {path}"
+        return f"{kind} {path}"
 
     @functools.cached_property
     def _ignored(self) -> tuple[str, ...]:
         job = self._job
         code = [*(source.file for source in job.sources.values()), *job.setup.texts, job.watch.script]
-        of_libraries = [value for name, value in os.environ.copy().items() if _NAMES_A_LIBRARYS_FOLDER.search(name)]
-        of_libraries += [sys.prefix, sys.base_prefix, os.path.expanduser("~/.cache"), *_SYSTEM_FOLDERS]
-        of_libraries = [each for each in of_libraries if not f"{job.watch.project}/".startswith(f"{each.rstrip('/')}/")]
         ours = [f"{OWN_ROOT}/{package}" for package in OWN_PACKAGES]
-        places = [*job.watch.declared, *code, *of_libraries, *ours]
+        places = [
+            *job.watch.declared,
+            *code,
+            *ours,
+            *self._outside_project([sys.prefix, sys.base_prefix, *_SYSTEM_FOLDERS]),
+        ]
         return tuple(f"{place.rstrip('/')}/" for place in places if place.startswith("/") or is_remote(place))
 
     @functools.cached_property
-    def _hidden_in_home(self) -> str:
-        return os.path.expanduser("~/.")
+    def _of_libraries(self) -> tuple[str, ...]:
+        """Libraries keep caches and credentials in these. A file there counts only if the user's own code opens it."""
+        named = [value for name, value in os.environ.copy().items() if _NAMES_A_LIBRARYS_FOLDER.search(name)]
+        hidden = os.path.expanduser("~/.")
+        folders = self._outside_project(each for each in named if each.startswith("/"))
+        return (*folders, *([] if self._job.watch.project.startswith(hidden) else [hidden]))
+
+    def _outside_project(self, folders: Iterable[str]) -> list[str]:
+        closed = (f"{folder.rstrip('/')}/" for folder in folders)
+        return [folder for folder in closed if not f"{self._job.watch.project}/".startswith(folder)]
 
     @functools.cached_property
     def _import_folders(self) -> set[str]:
@@ -234,11 +281,20 @@ class Watcher:
             return False
         return not self._job.watch.is_shipped or any(map(self._is_users, _frames()))
 
-    def _tell(self, key: str, text: str | None) -> None:
-        if text is None or key not in self._told:
+    def _tell(self, key: str, text: str) -> None:
+        if key not in self._told:
             self._told.add(key)
-            with contextlib.suppress(OSError):
-                self._pipe.send(Used(key, text))
+            if key.startswith((FILE, FOLDER, GLOB)) and key.partition(" ")[2][0] not in "/{":
+                self._tell(observed.WORKING_FOLDER, os.path.relpath(self._job.folder, self._job.watch.project))
+            self._send(Used(key, text))
+
+    def _take_back(self, key: str) -> None:
+        self._told.add(key)
+        self._send(Used(key, None))
+
+    def _send(self, used: Used) -> None:
+        with contextlib.suppress(OSError):
+            self._pipe.send(used)
 
 
 class _WatchedEnviron(os._Environ):
@@ -277,7 +333,7 @@ def _package_of(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _stamp_or_none(path: str) -> tuple[int, int, int] | None:
+def _stamp_or_none(path: str) -> Stamp | None:
     try:
         return observed.stamp_of(path)
     except (OSError, ValueError):

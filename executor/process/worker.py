@@ -39,7 +39,7 @@ def work(job: WorkerJob, channel: Connection, uses: Connection) -> None:
     current, pid = attempt.begin(job, channel), os.getpid()
     module_count, cleanup_before = len(sys.modules), _pending_cleanup()
     ended = _call(job, current, watcher := Watcher(job, uses))
-    watcher.end()
+    watcher.end(has_succeeded=ended.how == "done")
     with contextlib.suppress(BlockingIOError):
         if set(os.read(signals, 2**16)).intersection(STOP_SIGNALS) and ended.how == "done":
             ended = Ended("stopped", "SIGTERM")

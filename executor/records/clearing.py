@@ -21,7 +21,7 @@ def begin_clearing(state: State, reason: str, *, keep: bool = True) -> None:
     stored = layout.stored_fields(state)
     former = {name: stored[name] for name in ("recipe", "accepted", "checkpoint", "result", "found_files") if keep}
     state.clearing = state.clearing or Clearing(aside, reason, former)
-    state.former, state.only_if_changed = former_of(state.result) if state.result else state.former, False
+    state.former, state.only_if_changed = former_of(state.result, state.spec) if state.result else state.former, False
     if state.result and not keep:
         state.removed, state.removed_id = state.spec, state.result.content_id
     elif keep or state.spec:
@@ -32,8 +32,13 @@ def begin_clearing(state: State, reason: str, *, keep: bool = True) -> None:
 def reopen(state: State, spec: StepSpec, fields: Iterable[str]) -> None:
     """Let a step carry on from its last commit with a new `spec`, even if it has finished. Its files stay in place."""
     if state.result:
-        state.former, state.checkpoints_id = former_of(state.result), state.checkpoints_id or state.result.content_id
+        state.former, state.checkpoints_id = (
+            former_of(state.result, state.spec),
+            state.checkpoints_id or state.result.content_id,
+        )
     spec.observed = state.spec.observed if state.spec and not state.accepted else state.accepted[-1].observed
+    if state.result and state.endings:
+        state.endings[-1].is_reopened = True
     if state.result:  # What is left to do does not mix with the work of other packages.
         spec.observed = {key: text for key, text in spec.observed.items() if not key.startswith(PACKAGE)}
     state.carried_over |= dict.fromkeys(fields, state.checkpoint.step if state.checkpoint else 0)

@@ -1,6 +1,7 @@
 """List the files that a step made, and check whether they are still intact."""
 
 import itertools
+import math
 import os
 import re
 import stat
@@ -39,8 +40,8 @@ def links_in(path: str, result: Result) -> dict[str, str]:
     return {name: os.path.realpath(link) for name in result.outputs if os.path.islink(link := f"{path}/{name}")}
 
 
-def lost_files(path: str, result: Result, *, reads_changed: bool = False) -> Iterator[tuple[str, str]]:
-    """Like `damage_in`, but quick: by names and sizes. `reads_changed` also checks what was written to since."""
+def lost_files(path: str, result: Result, most_read_bytes: float = math.inf) -> Iterator[tuple[str, str]]:
+    """Like `damage_in`, but quick: by names and sizes. A file is read only if it was written to since."""
     sizes = store_for(path).sizes(path) if is_remote(path) else None
     for name, size in result.outputs.items():
         if is_staged(name):
@@ -54,7 +55,7 @@ def lost_files(path: str, result: Result, *, reads_changed: bool = False) -> Ite
         elif size not in found:
             yield name, f"has {max(found):,} bytes, not {size:,}"
         elif (
-            reads_changed
+            size <= most_read_bytes
             and is_newer
             and name in result.checksums
             and _target_crc(path, name) != result.checksums[name]

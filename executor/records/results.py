@@ -16,7 +16,7 @@ def remember(prefix: str, key: str, state: State) -> None:
     """Back up a state, as it would be after a clean-up. The step must have a result, or have had one."""
     copy = State(state.name, state.digest, accepted=state.accepted, checkpoints_id=state.checkpoints_id)
     if result := state.result:
-        copy.removed, copy.removed_id, copy.former = state.spec, result.content_id, former_of(result)
+        copy.removed, copy.removed_id, copy.former = state.spec, result.content_id, former_of(result, state.spec)
     else:
         copy.removed, copy.removed_id, copy.former = state.removed, state.removed_id, state.former
     store_for(prefix).write(_url(prefix, key), encode_state(copy))

@@ -4,6 +4,7 @@ from typing import Any
 
 from executor.records import layout
 from executor.records.state import Result
+from executor.secrets import credential_remover, without_keys
 from infra.storage import store_for
 
 FILE_PREFIX = "value-"
@@ -47,6 +48,8 @@ def _as_json(value: Any) -> Any:
         return [_as_json(item) for item in value]
     if getattr(value, "shape", None) == () and hasattr(value, "item"):  # This is one number of NumPy's or JAX's.
         value = value.item()
+    if isinstance(value, str) and without_keys(credential_remover()(value)) != value:
+        raise _NotJson("it holds a credential")
     if not isinstance(value, str | int | float | None):
         raise _NotJson(f"it holds a value of type {type(value).__name__}")
     return value

@@ -12,6 +12,7 @@ from executor.records import layout
 from infra.storage import store_for
 
 Cause = Literal["done", "error", "preempted", "interrupted", "vanished"]
+REDUCED = "+"  # Joins a content id to a further part, once a user has accepted that files were lost.
 
 
 @dataclass
@@ -81,6 +82,9 @@ class Former:
     content_id: str
     sizes: str  # A digest of the names and sizes of its files.
     files: str | None  # The same with their checksums, if all had one.
+    inputs: dict[str, str]
+    checks_itself: bool = False
+    is_made_alike: bool = False  # It was cleaned up, and the step is made again with no drift.
     aside: str | None = None  # The folder that its files were moved to.
 
 
@@ -94,6 +98,7 @@ class Ending:
     steps_lost: int = 0
     time: float = 0
     seconds: float | None = None  # How long it held its hardware. The first release did not record that.
+    is_reopened: bool = False  # It finished the step, which a redo has then carried on with.
     stopped_by: str | None = None  # Who ended it with `stepstone stop`.
 
 
@@ -179,6 +184,11 @@ def consumed(state: State | None) -> str:
     if state and state.result:
         return state.result.content_id
     return f"checkpoint {state.checkpoint.step}" if state and state.checkpoint else "nothing"
+
+
+def is_as_read(used: str, present: str) -> bool:
+    """Whether a step that has read the content id `used` may stay cached, now that its input has `present`."""
+    return used == present or present.startswith(used + REDUCED)
 
 
 def new_id() -> str:

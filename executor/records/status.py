@@ -24,7 +24,7 @@ def all_endings(path: str, state: State) -> list[Ending]:
 def attempts_at(path: str, state: State) -> list[Ending]:
     """List the ended attempts at the step's present output."""
     endings = all_endings(path, state)
-    finishes = [number for number, ending in enumerate(endings, 1) if ending.cause == "done"]
+    finishes = [number for number, ending in enumerate(endings, 1) if ending.cause == "done" and not ending.is_reopened]
     earlier = finishes[:-1] if state.result else finishes
     return endings[earlier[-1] :] if earlier else endings
 

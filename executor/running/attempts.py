@@ -117,7 +117,9 @@ def _commit(
     checksums, provenance = checksums_of(lease.path, outputs), driver.provenance.of(node)
     result = Result(new_id(), ended.outcome, started, time.time(), outputs, provenance, checksums)
     result.has_value, result.unstorable, result.checks_itself = bool(ended.value), ended.unstorable, ended.checks_itself
-    result.content = content_id_of(lease.path, result, lease.state.former)
+    result.content = content_id_of(
+        lease.path, result, lease.state.spec.inputs if lease.state.spec else {}, lease.state.former
+    )
     lease.check()
     if ended.value:
         write_value(lease.path, result, ended.value)

@@ -14,7 +14,7 @@ from executor.records.clearing import begin_clearing, finish_clearing, reopen
 from executor.records.lease import Lease, LeaseLost, LeaseWatch
 from executor.records.outputs import own_files
 from executor.records.readers import Readers, reading
-from executor.records.state import State, StepSpec, read_state
+from executor.records.state import Former, State, StepSpec, read_state
 from executor.running.attempts import try_until_settled
 from executor.running.decisions import accept_remade_inputs, record_acceptances, withdraw_force
 from executor.running.driver import Driver
@@ -72,13 +72,15 @@ class Claim:
         """Keep the step's output if its inputs have come out the same. Otherwise it has drifted, or is redone."""
         plan, entry = self._driver.plan, self._entry
         drift, was_awaiting = plan.judge(entry, self._read_inputs()), entry.awaits_inputs
-        if was_awaiting and drift and entry.state == "cached" and plan.selection.force_drifted and not entry.accept:
+        is_forced = entry.only_if_changed or (plan.selection.force_drifted and not entry.accept)
+        if was_awaiting and drift and is_forced:
             if refusal := self._driver.backend.refusal(self._node.resources):
                 return self._settle("failed", f"{summarise(drift)}, and it needs {self._node.resources}, but {refusal}")
             entry.state, entry.reason, entry.redo = "todo", summarise(drift), summarise(drift)
             self._redo = entry.redo
         if self._redo and drift:
             entry.awaits_inputs = entry.only_if_changed = False
+            self._redo = entry.redo = entry.cause = summarise(drift)
             return Again()
         entry.drift = drift
         accept_remade_inputs(plan, [entry] if drift else [])
@@ -151,7 +153,7 @@ class Claim:
                 other.drift = plan.judge(other, read_each(plan.read, [each.path for each in other.node.inputs]))
             is_just_made = other.state == "done" and time.time() - state.result.finished < _JUST_MADE_SECONDS
             if other.outcome and not other.drift and not is_just_made:
-                other.drift = plan.damage(other, reads_changed=True)
+                other.drift = plan.damage(other)
                 if other.drift and other.accept:
                     record_acceptances(plan, [other])
             if source := other.stale_source:
@@ -215,11 +217,20 @@ class Claim:
             state.accepted = []
         if state.spec is None:
             state.carried_over, state.checkpoints_id = {}, None
-            state.former = state.former or (self._entry.stored.former if self._entry.stored else None)
+            state.former = self._former(state, spec)
         state.name, state.digest, state.key, state.spec = node.name, node.digest, node.key, state.spec or spec
         state.removed, state.removed_id = None, None
         state.spec.runtime = spec.runtime
         return state
+
+    def _former(self, state: State, spec: StepSpec) -> Former | None:
+        """The plan has read the backup record, in case the step's folder was deleted by hand."""
+        known = state if state.former or state.removed else self._entry.stored or state
+        if not (known.removed and known.removed_id):
+            return known.former
+        former = known.former or Former(known.removed_id, "", None, known.removed.inputs)
+        former.is_made_alike = not self._driver.plan.drift_checker.drift(self._node, known, spec)
+        return former
 
     def _clear_or_reopen(self, state: State, spec: StepSpec) -> None:
         checker = self._driver.plan.drift_checker

@@ -13,7 +13,7 @@ from executor.planning.plan import Plan
 from executor.records.keep_requests import request_keeping
 from executor.records.outputs import own_files
 from executor.records.results import remember
-from executor.records.state import Result, State, new_id, update_state
+from executor.records.state import REDUCED, Result, State, new_id, update_state
 from executor.search import DeferredStep
 from executor.step import ExecutorStep
 from infra import InputError, machine
@@ -51,12 +51,17 @@ def complete_old_records(plan: Plan) -> None:
     """Record a cached step anew if its spec lacks some of today's fields, so that later changes to those are drift."""
 
     def complete(entry: Entry, state: State | None) -> State | None:
+        from executor.running.observations import files_named_by
+
         if not state or not entry.stored or state.result != entry.stored.result:
             return None
         now = plan.spec(entry.node)
         for spec, vouched in zip([state.spec, *state.accepted], vouched_for(state), strict=False):
             if spec and spec.omitted is None and not plan.drift_checker.differences(entry.node, vouched, now):
                 vars(spec).update({name: getattr(now, name) for name in _COMPLETED})
+                spec.observed = files_named_by(
+                    entry.node, plan.graph.prefix, state.result.started if state.result else 0
+                )
         return state
 
     def update(path: str) -> None:
@@ -171,11 +176,11 @@ def _accepted_state(plan: Plan, entry: Entry, state: State | None) -> State | No
 
 
 def _accept_files_as_they_are(path: str, result: Result, lost: set[str]) -> None:
-    """The steps that were made from the whole result stay cached."""
+    """Steps that were made from the whole result stay cached. Those made from now on drift if it is repaired."""
     present = {
         name: size for name, size in own_files(path).items() if name in lost and not os.path.islink(f"{path}/{name}")
     }
-    result.content = result.content_id
+    result.content = f"{result.content_id}{REDUCED}{new_id()}"
     result.outputs = {name: size for name, size in result.outputs.items() if name not in lost} | present
     result.checksums = {name: each for name, each in result.checksums.items() if name not in lost}
     result.checks_itself = False

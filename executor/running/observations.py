@@ -10,7 +10,7 @@ from executor.graph import Node
 from executor.identity import observed
 from executor.identity.fingerprints import may_name_a_file
 from executor.identity.functions import module_of
-from executor.identity.modules import is_own, project_folder, project_roots
+from executor.identity.modules import is_installed, is_own, project_folder, project_roots, relative_to_project
 from executor.identity.observed import ABSENT, ELSEWHERE, FILE, PACKAGE, VARIABLE
 from executor.identity.texts import decode
 from executor.masking import named_variables
@@ -46,6 +46,19 @@ def watch_for(node: Node, prefix: str) -> Watch:
     named = sorted({*filter(may_name_a_file, in_config), *node.reach.strings})
     script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
     return Watch(named, declared, script, project_folder(), project_roots(), is_shipped)
+
+
+def files_named_by(node: Node, prefix: str, before: float) -> dict[str, str]:
+    """Guess which files a step has read that nobody watched: those that it names, and that were there `before` it."""
+    watch, found = watch_for(node, prefix), {}
+    ignored = tuple(f"{place}/" for place in (prefix, watch.script, *watch.declared, *node.reach.files))
+    for name in sorted({*watch.named, *node.reach.opened}):
+        with contextlib.suppress(OSError):
+            is_input = 0 < observed.stamp_of(name)[1] / 1e9 < before and os.path.getsize(name)
+            if is_input and not f"{os.path.abspath(name)}/".startswith(ignored) and not is_installed(name):
+                inside = relative_to_project(name) if os.path.isabs(name) else None
+                found[f"{FILE} {f'{observed.PROJECT}/{inside}' if inside else name}"] = observed.text_of(FILE, name)
+    return found and found | {observed.WORKING_FOLDER: os.path.relpath(os.getcwd(), watch.project)}
 
 
 def variables_to_pass(node: Node) -> dict[str, str]:
@@ -92,22 +105,30 @@ class Observations:
             for key, text in self._unstored.items():
                 if text is None:
                     spec.observed.pop(key, None)
-                elif key not in spec.observed or text == observed.UNSTEADY:
+                elif key not in spec.observed or text in (observed.UNSTEADY, observed.UNSURE):
                     spec.observed[key] = text
 
     def _text_for(self, key: str, text: str) -> str:
         kind, _, name = key.partition(" ")
         if kind == VARIABLE:
             return observed.variable_text(name, variables_of(self._node))
-        if self._is_local or text == ABSENT or is_remote(path := observed.path_of(name, self._prefix)):
+        if self._is_local or text in (ABSENT, observed.LOOKED_FOR) or key == observed.WORKING_FOLDER:
+            return text
+        if is_remote(path := observed.path_of(name, self._prefix)):
             return text
         is_shared = kind != PACKAGE and (os.path.exists(path) if kind == FILE else observed.text_of(kind, path) == text)
         return text if is_shared else text + ELSEWHERE
 
     def _compare(self, key: str, text: str) -> None:
-        if (before := self._known.get(key)) is None:
+        if (before := self._known.get(key)) is None or text == observed.UNSURE:
             self._known[key] = self._unstored[key] = text
-        elif observed.is_same(before, text) or observed.is_marked(key, self._node.step.unversioned):
+        elif (
+            key == observed.WORKING_FOLDER
+            or observed.LOOKED_FOR in (before, text)
+            or before == observed.UNSURE
+            or observed.is_same(before, text)
+            or observed.is_marked(key, self._node.step.unversioned)
+        ):
             return
         elif key.startswith(PACKAGE):
             versions = (each.removesuffix(ELSEWHERE) for each in (before, text))

@@ -55,8 +55,9 @@ def run_plan(plan: Plan, flags: Flags, record_run: Callable[[], None]) -> bool:
                 Scheduler(driver, flags.max_concurrent).run(lambda: _extend_plan(driver, record_run))
     with contextlib.suppress(OSError):  # If this fails, the next plan checks for drift anyway.
         accept_remade_inputs(plan, drifted := plan.judge_again())
-        for entry in plan.entries.values() if drifted else ():
-            hold_back(plan.entries, entry)
+        if drifted:
+            for entry in plan.entries.values():
+                hold_back(plan.entries, entry)
     return driver.stopping.is_set()
 
 

@@ -51,7 +51,9 @@ class Scheduler:
         for entry in entries:
             if entry.to_run or entry.awaits_inputs:
                 self._claims[entry.node] = Claim(self._driver, entry)
-                self._enqueue(entry.node, [other for other in entry.node.needs if other in self._claims])
+                # A non-blocking input that is to be redone still has the files that must not be used.
+                replaced = [other for other in entry.node.watches if self._entries[other].redo]
+                self._enqueue(entry.node, [other for other in entry.node.needs + replaced if other in self._claims])
 
     def _enqueue(self, node: Node, blockers: list[Node]) -> None:
         self._blockers[node] = set(blockers)

@@ -5,7 +5,7 @@ from typing import Any
 
 from executor.identity.equivalence import KEY_LENGTH
 from executor.records import layout
-from executor.records.outputs import own_files
+from executor.records.outputs import lost_files
 from executor.records.state import Result, build_part
 from executor.upkeep.foreign import why_foreign
 from executor.upkeep.inventory import Inventory, Stored
@@ -57,5 +57,5 @@ def _why_only_copy(about: dict[str, Any], sizes: dict[str, int], inventory: Inve
 def _has_finished(step: Stored) -> bool:
     """Whether a step has a result with all its files, or had one that was cleaned up."""
     if result := step.state.result:
-        return result.outputs.keys() <= own_files(step.path).keys()
+        return not any(lost_files(step.path, result))
     return step.state.removed_id is not None

@@ -7,7 +7,7 @@ from executor.planning.changes import UNDER_WAY, Change
 from executor.planning.drift import vouched_for
 from executor.records.results import recall
 from executor.records.runs import read_runs
-from executor.records.state import State
+from executor.records.state import State, is_as_read
 from executor.upkeep.inventory import Inventory
 from infra.storage import read_each
 
@@ -61,4 +61,4 @@ def _replaced(state: State, states: dict[str, State]) -> list[str]:
 
 def _is_replaced(state: State, used: str) -> bool:
     present = state.result.content_id if state.result else state.removed_id
-    return used not in (present, state.checkpoints_id) and bool(present or state.spec)
+    return used != state.checkpoints_id and not is_as_read(used, present or "") and bool(present or state.spec)

@@ -10,14 +10,14 @@ from typing import Any
 
 from executor.display.table import columns
 from executor.exits import OK
-from executor.identity.observed import shown_name
+from executor.identity.observed import WORKING_FOLDER, shown_name
 from executor.planning.changes import changes, without_detail
 from executor.records.activity import read_activity
 from executor.records.diffs import read_diff
 from executor.records.layout import stored_fields
 from executor.records.outputs import own_files
 from executor.records.returned import read_value
-from executor.records.state import StepSpec
+from executor.records.state import StepSpec, is_as_read
 from executor.records.status import all_endings, attempts_at, seconds_spent
 from executor.upkeep.inventory import Inventory, Stored
 from executor.upkeep.stored_drift import stored_drift
@@ -127,7 +127,9 @@ def _lineage(inventory: Inventory, step: Stored) -> list[dict[str, Any]]:
         for key, result_id in _spec(user).inputs.items():
             if key not in found:
                 now = by_key[key].state.result if key in by_key else None
-                is_same = now and result_id in (now.content_id, by_key[key].state.checkpoints_id)
+                is_same = now and (
+                    is_as_read(result_id, now.content_id) or result_id == by_key[key].state.checkpoints_id
+                )
                 since = "gone" if now is None else "unchanged" if is_same else "changed"
                 found[key] = {"path": key, "input_of": user.key, "consumed": result_id, "since": since}
                 users += [by_key[key]] if key in by_key else []
@@ -153,6 +155,7 @@ def _detail_lines(step: Stored, report: Report) -> Iterator[str]:
     sections["what it used as it ran"] = [
         (key.partition(" ")[0], shown_name(key), text.partition(" @")[0])
         for key, text in sorted(report["used"].items())
+        if key != WORKING_FOLDER
     ]
     sections["uncommitted edits to Stepstone"] = [(name,) for name in report["uncommitted_edits"]]
     sections["attempts"] = [

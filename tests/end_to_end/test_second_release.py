@@ -35,6 +35,14 @@ def test_its_steps_are_cached_and_its_records_open(project):
 
 
 @pytest.mark.slow
+def test_its_token_cache_is_made_again_with_no_drift_in_its_runs(project):
+    tokens = next(name for name in project.plan().states if name.startswith("tokens"))
+    project.stepstone("gc", "--name", f"^{tokens}$", "--delete")
+    assert project.run("--run-only", f"^{tokens}$").states[tokens] == "done"
+    assert set(project.plan("--strict").states.values()) == {"cached"}
+
+
+@pytest.mark.slow
 def test_its_chat_cache_and_its_weights_train_to_the_same_losses(project):
     (before,) = load_runs(project.prefix, "^tuned")
     project.run("--run-only", "^tuned", "--force", "^tuned")

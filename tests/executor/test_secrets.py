@@ -80,7 +80,7 @@ def test_a_value_is_compared_whether_or_not_a_variable_masks_it(project):
     [("HF_TOKEN", "anything", True), ("db_password", "letmein", True), ("x", "ghp_" + "a1" * 18, True),
      ("DATA_TOKEN", "s3cr3tValue0123456789", True), ("TEXT_KEY", "content", False), ("SORT_KEY", "timestamp2024", False),
      ("EOS_TOKEN", "<|endoftext|>", False), ("secret_word", "banana", False), ("password_regex", "pass.*", False),
-     ("CACHE_KEY", "llama3_8b_v2_run1", False), ("credentials", "/home/me/a1b2c3d4e5f6a7b8.json", False)],
+     ("OBJECT_KEY", "3f9a1c0b7e2d4a55", False), ("Authorization", "Basic dXNlcjpwdw==", True), ("credentials", "/home/me/a1b2c3d4e5f6a7b8.json", False)],
 )  # fmt: skip
 def test_only_a_credential_is_exempt_from_comparing(name, value, expected):
     assert is_credential(name, value) == expected

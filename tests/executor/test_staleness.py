@@ -88,10 +88,10 @@ def test_files_beyond_the_checksummed_size_are_compared_with_those_set_aside(tmp
         return str(folder), Result(name, "success", 0, 0, sizes, {}, outputs.checksums_of(str(folder), sizes))
 
     aside, first = made("first", "abcd")
-    former, same, other = content.former_of(first), made("same", "abcd"), made("other", "abcX")
-    assert content.content_id_of(*same, former) == "same"
+    former, same, other = content.former_of(first, None), made("same", "abcd"), made("other", "abcX")
+    assert content.content_id_of(*same, {}, former) == "same"
     former.aside = aside
-    assert [content.content_id_of(*each, former) for each in (same, other)] == ["first", "other"]
+    assert [content.content_id_of(*each, {}, former) for each in (same, other)] == ["first", "other"]
 
 
 def test_a_step_that_reads_through_an_unchanged_list_of_paths_is_redone(project):
@@ -99,7 +99,7 @@ def test_a_step_that_reads_through_an_unchanged_list_of_paths_is_redone(project)
         def listing(config):
             write(config, "value", config["inputs"][0])
         def follow(config):
-            write(config, "value", read(read(config["inputs"][0], "value"), "value"))
+            os.system(f"cp $(cat {config['inputs'][0]}/value)/value {config['out']}")
         a = step("a", plain=1, fn=lambda config: write(config, "value", str(config["plain"])))
         executor_main([step("c", step("list", a, fn=listing), fn=follow)])
     """)
@@ -127,6 +127,23 @@ def test_a_damaged_result_is_not_served_until_it_is_accepted(chain):
     assert "the answer" not in chain.run(status=1).text
     chain.run("--accept", "^c")
     assert chain.run("--strict", MORE="1").states["new"] == "done"
+    assert output(chain.run("--force", "^c", MORE="1")["new"]) == "new(0,c(0,b(0,1)))"
+
+
+def test_a_dependent_that_stays_cached_is_whole_and_has_no_input_remade_for_it(chain):
+    chain.stepstone("gc", "--name", "^b$", "--delete")
+    assert (chain.run("--force", "^a").states, chain.ran()) == ({"a": "done", "b": "unneeded", "c": "cached"}, ["a"])
+    Path(chain.first["c"]["output_path"], "value").unlink()
+    assert (output(chain.run("--force", "^a")["c"]), chain.ran()) == ("c(0,b(0,1))", ["a", "b", "c"])
+    chain.stepstone("gc", "--name", "^[ab]$", "--delete")
+    chain.edit("plain=1", "plain=2")
+    assert output(chain.run("--force-drifted")["c"]) == "c(0,b(0,2))"
+
+
+def test_a_nonblocking_reader_waits_for_a_drifted_input_to_be_redone(chain):
+    chain.edit("plain=1", "plain=2"), chain.edit("executor_main([c,", "executor_main([step('new', a.nonblocking()),")
+    assert chain.run(status=1).states["new"] == "blocked"
+    assert output(chain.run("--force-drifted")["new"]) == "new(0,2)"
 
 
 def test_an_input_that_loses_a_file_during_the_run_stops_a_later_step(chain):
@@ -175,7 +192,7 @@ def test_a_step_that_carries_on_in_spite_of_a_field_keeps_its_files(project):
     """)
     project.run(), project.ran()
     project.edit("plain=1", "plain=2")
-    assert "carry on from a checkpoint" in project.run(status=1).text
+    assert "whose checkpoints are kept" in project.run(status=1).text
     assert output(project.run("--force-drifted")["a"]) == str([2, {'["plain"]': 7}])
     assert (project.ran(), project.run("--strict").states["branch"]) == (["table"], "cached")
     assert not any(step["drift"] for step in project.stepstone("ls").json["steps"])

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,7 @@ READERS = """
 import glob, multiprocessing, pathlib, sqlite3, subprocess, tempfile
 from concurrent.futures import ThreadPoolExecutor
 HERE = pathlib.Path(__file__).parent
-NAME = "da" + "ta/"
+NAME, SAME = "da" + "ta/", "same.txt"
 def slurp(name):
     return open(NAME + name).read()
 def compiled(config):
@@ -51,6 +52,10 @@ READERS = {
     "variable": lambda config: os.environ.get("MODE"),
     "computed-variable": lambda config: by_name("MO" + "DE"),
     "secret-name": lambda config: os.environ["TEXT_KEY"],
+    "looked-for": lambda config: os.path.exists(NAME + "optional") and slurp("optional"),
+    "updated": lambda config: open(NAME + "list", "r+").read(),
+    "in-home": lambda config: open(os.path.expanduser(f"~/.{os.environ['UNIQUE']}")).read(),
+    "steady/same-name": lambda config: write(config, SAME, ""),
     "compiled": compiled, "optional": optional, "forked": forked,
     "steady/own": own_files, "steady/traceback": traceback,
     "steady/key": lambda config: len(slurp("token.txt") + os.environ["HF_TOKEN"] + by_name("MY_API_KEY")),
@@ -72,7 +77,14 @@ def test_files_folders_and_variables_are_seen_however_they_are_read(project, tmp
         files = {"list": str(number), "table.csv": f"a\n{number}\n", "token.txt": f"hf_{str(number) * 20}\n"}
         for name, text in files.items():
             (project.folder / "data" / name).write_text(text)
-        secrets = {"HF_TOKEN": f"hunter{number}", "MY_API_KEY": f"hunter{number}x", "HOSTNAME": str(number)}
+        for path in (project.folder / "same.txt", Path.home() / f".{project.folder.name}"):
+            path.write_text(str(number))
+        secrets = {
+            "HF_TOKEN": f"hunter{number}",
+            "MY_API_KEY": f"hunter{number}x",
+            "HOSTNAME": str(number),
+            "UNIQUE": project.folder.name,
+        }
         return secrets | {"MODE": str(number), "TEXT_KEY": ["content", "summary"][number]}
 
     (project.folder / "data").mkdir()
@@ -86,7 +98,7 @@ def test_files_folders_and_variables_are_seen_however_they_are_read(project, tmp
         assert drifted(copy.plan(**supply(0))) == set()
 
     for name in ("data/optional", "x.new"):
-        (project.folder / name).touch()
+        (project.folder / name).write_text("1")
     changed = project.plan(**supply(1))
     assert drifted(changed) == {name for name in names if not name.startswith("steady/")}
     assert [changed.drift(name) for name in ("absolute", "optional", "listing", "computed-variable")] == [
@@ -152,6 +164,8 @@ class Config:
     rules: dict
 def apply(rules):
     return list(rules)
+def look_up(word, table):
+    return table[word]
 def closure(rules):
     return lambda config: [rule for rule in rules]
 class Holder:
@@ -171,7 +185,8 @@ executor_main([
     step("steady/lookup", plain=dict(PAIRS), fn=lambda config: (config["plain"]["x"], TABLE.get("a"), "a" in TABLE, len(TABLE))),
     step("steady/sorted", plain=dict(PAIRS), fn=lambda config: sorted(config["plain"].items())),
     step("steady/unversioned", plain=unversioned(dict(PAIRS)), fn=lambda config: apply(config["plain"])),
-    ExecutorStep("steady/settings", lambda config: len(apply(config)), {**RULES, "out": this_output_path()}),
+    step("steady/helper", fn=lambda config: look_up("a", table=TABLE)),
+    ExecutorStep("steady/settings", lambda config: len(str(config)), {**RULES, "out": this_output_path()}),
 ])
 """
 

@@ -180,7 +180,7 @@ def test_the_stored_page_follows_drift_and_its_acceptance(browser, project):
     project.write("executor_main([step('a', plain=os.environ['PLAIN'])])")
     page = project.run(PLAIN="1").json["report"]
     for flags, count in (((), 1), (("--accept", "a"), 0)):
-        project.run(*flags, PLAIN="2")
+        project.run(*flags, status=count, PLAIN="2")
         browser.open(page)
         assert len(browser.texts(".warning")) == count
 

@@ -35,6 +35,7 @@ SECRET = "q7Zx81mPa04LkT93vBn5"
 @pytest.fixture
 def site(monkeypatch, tmp_path):
     with Site() as site:
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", site.url)  # It is made when its module is imported.
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", site.url)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
         template = site.url + "/{repo_id}/resolve/{revision}/{filename}"
