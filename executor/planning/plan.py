@@ -11,6 +11,7 @@ from executor.masking import Mask, hidden_variables
 from executor.planning.changes import Change, summarise
 from executor.planning.drift import DriftChecker, untracked
 from executor.planning.entry import Entry
+from executor.planning.partial_output import fate_of, why_refused
 from executor.planning.selection import Selection
 from executor.planning.staleness import drop_drift_from_coming_inputs, hold_back
 from executor.records import layout
@@ -24,7 +25,6 @@ from executor.step import ExecutorStep
 from infra import InputError
 from infra.storage import read_each, store_for
 
-ASK = "pass --accept to carry on from it as it is, or --force to redo it"
 _SMALL_FILE_BYTES = 2**20  # All files of a copied prefix look written to, and each plan would read them.
 _UNNEEDED = "nothing that has to run needs it"
 _KEPT_IN_BACKUP = ("removed", "removed_id", "accepted", "former", "checkpoints_id")
@@ -350,22 +350,17 @@ class Plan:
         before = f"failed before: {stored.failure}" if stored.failure else "stopped before it finished"
         if stored.holder and not known_dead(stored.holder):
             entry.hints.append(f"its holder, {stored.holder.who}, has sent no heartbeat for too long")
+        fate = fate_of(stored, entry.drift, is_accepted=entry.accept)
+        if fate == "refuse":
+            entry.hints.append(f"it will stop, since {why_refused(stored)}")
         if stored.checkpoint:
             entry.reason = f"from its checkpoint at step {stored.checkpoint.step:,}"
             entry.reason += f"; {before}" if stored.failure else ""
-            if entry.has_drifted:
-                entry.hints.append(f"it will stop, since that checkpoint was made differently: {ASK}")
-        elif entry.has_drifted and stored.found_files:
-            entry.state, entry.reason = "todo", before
-            entry.hints.append(f"it will stop, since its folder also holds files that it did not make: {ASK}")
-        elif entry.drift and not entry.accept:
-            entry.state, entry.reason, entry.drift = (
-                "todo",
-                f"{before}; starts clean, since {summarise(entry.drift)}",
-                [],
-            )
-        else:
-            entry.state, entry.reason, entry.drift = "todo" if stored.failure else "resume", before, []
+            return
+        entry.state = "resume" if fate == "resume" and not stored.failure else "todo"
+        entry.reason = f"{before}; starts clean, since {summarise(entry.drift)}" if fate == "start clean" else before
+        if fate != "refuse":
+            entry.drift = []
 
 
 def refuse_clash(node: Node, stored: State | None) -> None:

@@ -1,5 +1,6 @@
 """List the files that a step made, and check whether they are still intact."""
 
+import functools
 import itertools
 import math
 import os
@@ -47,19 +48,16 @@ def lost_files(path: str, result: Result, most_read_bytes: float = math.inf) -> 
         if is_staged(name):
             continue
         if sizes is not None:
-            found, is_newer = {sizes[name]} if name in sizes else set(), False
+            found, written = {sizes[name]} if name in sizes else set(), 0.0
         else:
-            found, is_newer = _look_at(f"{path}/{name}", result.finished)
+            found, written = _look_at(f"{path}/{name}")
         if not found:
             yield name, "is missing"
         elif size not in found:
             yield name, f"has {max(found):,} bytes, not {size:,}"
-        elif (
-            size <= most_read_bytes
-            and is_newer
-            and name in result.checksums
-            and _target_crc(path, name) != result.checksums[name]
-        ):
+        elif size > most_read_bytes or written <= result.finished or name not in result.checksums:
+            continue
+        elif _checksum_as_of(path, name, written) != result.checksums[name]:
             yield name, "does not match its checksum"
 
 
@@ -91,15 +89,21 @@ def damage_in(path: str, result: Result) -> Iterator[tuple[str, str]]:
             yield name, "does not match its checksum"
 
 
-def _look_at(file: str, since: float) -> tuple[set[int], bool]:
-    """Return a file's size, or a link's two sizes, and whether it is a file that was changed after `since`."""
+def _look_at(file: str) -> tuple[set[int], float]:
+    """Return a file's size and the time when it was written. A link has two sizes, and no time."""
     try:
         about = os.lstat(file)
         if stat.S_ISLNK(about.st_mode):
-            return {about.st_size, os.stat(file).st_size}, False
+            return {about.st_size, os.stat(file).st_size}, 0
     except (FileNotFoundError, NotADirectoryError):
-        return set(), False
-    return {about.st_size}, stat.S_ISREG(about.st_mode) and about.st_mtime > since
+        return set(), 0
+    return {about.st_size}, about.st_mtime if stat.S_ISREG(about.st_mode) else 0
+
+
+@functools.lru_cache(maxsize=2**16)
+def _checksum_as_of(path: str, name: str, written: float) -> str | None:
+    """Many steps may read one input of a copied prefix, and its files are read here only once."""
+    return _target_crc(path, name)
 
 
 def _checksums(path: str, names: Collection[str]) -> dict[str, str]:

@@ -8,7 +8,8 @@ from executor.graph import Node
 from executor.identity.observed import PACKAGE
 from executor.planning.changes import summarise
 from executor.planning.entry import Entry, StepState
-from executor.planning.plan import ASK, refuse_clash
+from executor.planning.partial_output import fate_of, why_refused
+from executor.planning.plan import refuse_clash
 from executor.planning.specs import inputs_now
 from executor.records.clearing import begin_clearing, finish_clearing, reopen
 from executor.records.lease import Lease, LeaseLost, LeaseWatch
@@ -16,12 +17,11 @@ from executor.records.outputs import own_files
 from executor.records.readers import Readers, reading
 from executor.records.state import Former, State, StepSpec, read_state
 from executor.running.attempts import try_until_settled
-from executor.running.decisions import accept_remade_inputs, record_acceptances, withdraw_force
+from executor.running.decisions import accept_remade_inputs, withdraw_force
 from executor.running.driver import Driver
+from executor.running.input_checks import unsound_input
 from infra.storage import read_each, store_for
 from infra.storage.schemes import is_remote
-
-_JUST_MADE_SECONDS = 1  # An input that this run has made so lately is not looked at again.
 
 
 @dataclass
@@ -95,14 +95,15 @@ class Claim:
         states = self._read_inputs()
         if missing := [other for other in self._node.needs if not ((state := states[other.path]) and state.result)]:
             return Again(missing)
-        if refusal := self._refuse_unsound_inputs(states):
-            return refusal
+        if unsound := unsound_input(self._driver.plan, self._node, states):
+            if source := unsound.stale_source:
+                self._entry.block(source)
+            return self._settle("blocked", self._entry.reason if source else unsound.reason)
         checker, stored = self._driver.plan.drift_checker, self._entry.stored
         spec = checker.spec(self._node, states)
-        drift = checker.drift(self._node, stored, spec) if self._redo and stored else []
-        self._carries_on = bool(
-            checker.can_carry_on(self._node, stored, drift + self._driver.plan.damage(self._entry) if drift else [])
-        )
+        if self._redo and stored and (drift := checker.drift(self._node, stored, spec)):
+            drift += self._driver.plan.damage(self._entry, will_be_read=False)
+            self._carries_on = bool(checker.can_carry_on(self._node, stored, drift))
         if self._redo and not self._carries_on and self._readers.of(self._node.key):
             return Busy()
         try:
@@ -141,27 +142,6 @@ class Claim:
                 return Again()
             self._driver.stopping.wait(pause := min(2 * pause, longest))
         return Again()
-
-    def _refuse_unsound_inputs(self, states: dict[str, State | None]) -> Settled | None:
-        """Since planning, somebody else may have redone an input in another way, or it may have lost a file."""
-        plan = self._driver.plan
-        for other in (plan.entries[each] for each in self._node.inputs if each in self._node.needs):
-            state = states[other.node.path]
-            assert state and state.result
-            if other.outcome and other.stored and other.stored.result and other.stored.result.id != state.result.id:
-                other.stored, other.accept, other.drift = state, False, []
-                other.drift = plan.judge(other, read_each(plan.read, [each.path for each in other.node.inputs]))
-            is_just_made = other.state == "done" and time.time() - state.result.finished < _JUST_MADE_SECONDS
-            if other.outcome and not other.drift and not is_just_made:
-                other.drift = plan.damage(other)
-                if other.drift and other.accept:
-                    record_acceptances(plan, [other])
-            if source := other.stale_source:
-                self._entry.block(source)
-                return self._settle("blocked", self._entry.reason)
-            if other.state == "blocked":
-                return self._settle("blocked", other.reason)
-        return None
 
     def _run_leased(self, lease: Lease, spec: StepSpec, ticket: Ticket) -> NextMove:
         node, began = self._node, time.monotonic()
@@ -255,16 +235,14 @@ class Claim:
         if self._entry.accept and state.spec:
             for each in (state.spec, *state.accepted):
                 each.observed = {key: text for key, text in each.observed.items() if not key.startswith(PACKAGE)}
-        if drift and self._entry.accept:
-            state.accepted.append(self._driver.plan.drift_checker.with_observed(self._node, state, spec))
-        elif drift and state.checkpoint:
-            self._entry.drift = drift
-            raise _Refused(f"its checkpoint at step {state.checkpoint.step:,} was made differently; {ASK}")
-        elif drift and state.found_files:
-            self._entry.drift = drift
-            raise _Refused(f"it was begun differently, among files that it did not make; {ASK}")
-        elif drift:
-            begin_clearing(state, f"starting clean, since {summarise(drift)}")
+        match fate_of(state, drift, is_accepted=self._entry.accept):
+            case "refuse":
+                self._entry.drift = drift
+                raise _Refused(why_refused(state))
+            case "start clean":
+                begin_clearing(state, f"starting clean, since {summarise(drift)}")
+            case "resume" if drift:
+                state.accepted.append(self._driver.plan.drift_checker.with_observed(self._node, state, spec))
 
     def _must_clear(self, state: State) -> bool:
         """Whether the output must be cleared. --force applies to the output seen at planning, not to a newer result."""
