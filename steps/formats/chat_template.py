@@ -1,28 +1,38 @@
-"""Turn conversations into ids with a Jinja template, as transformers does, and find the replies among those ids."""
+"""Find and store a model's chat templates, and turn conversations into ids with them, as transformers does."""
 
-import contextlib
-import datetime
-import json
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from infra import InputError
 from infra.errors import require_format
 from infra.storage import store_for
 from infra.text import decode_text
+from steps.formats.template_sandbox import CLOSE, OPEN, Sandbox, TemplateFailure, TemplateLimit, check_syntax
 from steps.formats.tokenizer_files import TokenizerFiles, read_json, write_json
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding, Tokenizer
 
 FORMAT = 1
 CHAT_FILE, TEMPLATE_FILE = "chat.json", "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+TEMPLATE_FILES = {"default": TEMPLATE_FILE, "tool_use": TOOL_TEMPLATE_FILE}
 INITIAL_MODEL = "initial_model"  # The folder in which a run keeps the small files of the model that it started from.
-TEMPLATE_PLACES = (CHAT_FILE, TEMPLATE_FILE, f"{INITIAL_MODEL}/{TEMPLATE_FILE}")
+TEMPLATE_PLACES = (
+    CHAT_FILE,
+    *(folder + name for folder in ("", f"{INITIAL_MODEL}/") for name in TEMPLATE_FILES.values()),
+)
 
 Message = dict[str, Any]
-_REPLY, _OPEN, _CLOSE = (f"\U0010fffd{word}\U0010fffd" for word in ("reply", "open", "close"))
-_PROBE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}]
-_TODAY = datetime.datetime(2024, 7, 26)  # Some templates print the date, and tokens must not depend on the clock.
+PLACEHOLDER = "\U0010fffdreply\U0010fffd"
+PROBE: list[Message] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class RefusedByTemplate(InputError):
+    """A template raised an error for these messages, and may well take others."""
 
 
 @dataclass(frozen=True)
@@ -31,165 +41,142 @@ class ChatFormat:
 
     template: str
     stop: int  # The id that ends a reply.
+    tool_template: str | None = None  # The template named "tool_use", for conversations that have tools.
 
+    @property
+    def templates(self) -> dict[str, str]:
+        return {"default": self.template} | ({"tool_use": self.tool_template} if self.tool_template else {})
 
-class Rendered(NamedTuple):
-    text: str
-    replies: list[tuple[int, int]]  # The ranges of characters that are scored.
+    @property
+    def setting(self) -> str | list[dict[str, str]]:
+        """The value of `chat_template` in a tokenizer_config.json."""
+        listed = [{"name": name, "template": text} for name, text in self.templates.items()]
+        return listed if self.tool_template else self.template
 
 
 def read_chat_format(folder: str) -> ChatFormat | None:
     if (stored := read_json(url := f"{folder}/{CHAT_FILE}")) is None:
         return None
     require_format(url, stored["format"], FORMAT)
-    return ChatFormat(stored["template"], stored["stop"])
+    return ChatFormat(stored["template"], stored["stop"], stored.get("tool_template"))
 
 
 def write_chat_format(folder: str, chat: ChatFormat) -> None:
-    write_json(f"{folder}/{CHAT_FILE}", {"format": FORMAT, **vars(chat)})
+    given = {key: value for key, value in vars(chat).items() if value is not None}
+    write_json(f"{folder}/{CHAT_FILE}", {"format": FORMAT, **given})
+
+
+def find_templates(files: TokenizerFiles) -> dict[str, str]:
+    """Return the templates of the run, model or tokenizer that `files` came from, by their names."""
+    if chat := read_chat_format(files.folder):
+        return chat.templates
+    for folder in (files.folder, f"{files.folder}/{INITIAL_MODEL}"):
+        stored = {name: store_for(folder).read(f"{folder}/{file}") for name, file in TEMPLATE_FILES.items()}
+        if any(stored.values()):
+            return {
+                name: decode_text(data, f"{folder}/{TEMPLATE_FILES[name]}") for name, data in stored.items() if data
+            }
+    given = files.settings.get("chat_template") or {}
+    if isinstance(given, list) and all(isinstance(each, dict) for each in given):
+        given = {each.get("name"): each.get("template") for each in given}
+    named = given if isinstance(given, dict) else {"default": given}
+    if not all(isinstance(text, str) for text in named.values()):
+        raise InputError(
+            f"the chat_template in {files.folder} must be a text, or a list of objects with a name and a template; "
+            "save the tokenizer again"
+        )
+    return named
 
 
 def find_template(files: TokenizerFiles) -> str | None:
-    """Return the template of the run, model or tokenizer that `files` came from."""
-    if chat := read_chat_format(files.folder):
-        return chat.template
-    for url in (f"{files.folder}/{name}" for name in TEMPLATE_PLACES[1:]):
-        if data := store_for(url).read(url):
-            return decode_text(data, url)
-    if isinstance(given := files.settings.get("chat_template"), list):
-        return next((each["template"] for each in given if each["name"] == "default"), None)
-    return given
+    """Return the template for conversations that have no tools."""
+    return find_templates(files).get("default")
+
+
+def check_template(template: str) -> None:
+    """Refuse a template that is no Jinja, without running any of it."""
+    try:
+        check_syntax(template)
+    except TemplateFailure as error:
+        raise InputError(f"the chat template {error}; fix it") from None
+
+
+def reasoning_of(message: Message) -> Any:
+    return next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
+
+
+def without_marks(text: str) -> str:
+    return text.replace(OPEN, "").replace(CLOSE, "")
 
 
 class ChatTemplate:
     """A template with its tokenizer. As in transformers, text that spells a special token becomes that token."""
 
     def __init__(self, files: TokenizerFiles, template: str) -> None:
-        self._files, self._template = files, compile_template(template)
-        self._marks_replies = bool(re.search(r"{%[-+]?\s*generation\s*[-+]?%}", template))
-        self._special = re.compile("|".join(map(re.escape, sorted(files.special_tokens, key=len, reverse=True))))
-        self._tokenizer = files.load()
-        self._tokenizer.add_special_tokens(sorted(files.special_tokens - files.added_tokens.keys()))
+        check_template(template)
+        self.files, self.source, self._sandbox = files, template, Sandbox(template)
+        spellings = map(re.escape, sorted(files.special_tokens, key=len, reverse=True))
+        self.special = re.compile("|".join(spellings) or "(?!)")
 
-    @property
+    @cached_property
     def stop(self) -> int:
-        """The first special token after a reply, which is how the model learns to end one."""
-        if not (found := self._special.search(self._render(_PROBE).partition(_REPLY)[2])) or not found[0]:
-            raise InputError(
-                "the chat template puts no special token after a reply, so the model would never stop; "
-                "add {{ eos_token }} there"
-            )
-        return self._files.ids[found[0]]
+        """The special token after a reply, which is how the model learns to end one."""
+        return self.files.ids[self.ending()[0]]
 
     @property
     def begin(self) -> tuple[int, ...]:
         """The tokenizer's begin token, if the template uses it."""
-        leading = self._files.leading_ids
-        return leading if tuple(self.encode([self._render(_PROBE)])[0].ids[: len(leading)]) == leading else ()
+        leading = self.files.leading_ids
+        return leading if tuple(self.encode([self.render(PROBE)])[0].ids[: len(leading)]) == leading else ()
 
-    @property
-    def scores_stop(self) -> bool:
-        """Whether the stop token is scored. It is not if the template ends its `{% generation %}` block too soon."""
-        text, replies = self.render(_PROBE)
-        return any(self._special.search(text, max(start, text.find(_REPLY)), end) for start, end in replies)
-
-    def has_empty_reply(self, rendered: Rendered) -> bool:
-        spans = [rendered.text[start:end] for start, end in rendered.replies]
-        return not self._marks_replies and any(not self._special.sub("", span).strip() for span in spans)
+    def ending(self, tools: Any = None) -> tuple[str, str]:
+        """Return the token that ends a plain reply, and the text that the template prints after that token."""
+        after = self.render(PROBE, tools=tools).partition(PLACEHOLDER)[2]
+        if not (found := self.special.search(after)):
+            raise InputError(
+                "the chat template puts no special token after a reply, so the model would never stop; "
+                "add {{ eos_token }} there"
+            )
+        # One token may close the answer and the next one the turn. That differs from a token that closes the text.
+        eos = self.files.named_tokens.get("eos_token", found[0])
+        if found[0] != eos and after.startswith(eos, found.end()):
+            continued = self.render([*PROBE, PROBE[0]], tools=tools).partition(PLACEHOLDER)[2]
+            if continued.startswith(after[: found.end()] + eos):
+                return eos, after[found.end() + len(eos) :]
+        return found[0], after[found.end() :]
 
     def prompt_ids(self, messages: list[Message]) -> list[int]:
         """Return the ids after which the model begins its reply."""
-        return self.encode([self._render(messages, add_generation_prompt=True)])[0].ids
+        return self.encode([self.render(messages, add_generation_prompt=True)])[0].ids
 
-    def render(self, messages: list[Message], *, tools: Any = None, first_scored: int = 0) -> Rendered:
-        """Render a conversation, in which the assistant's messages from `first_scored` on are the replies."""
-        if self._marks_replies:
-            return self._render_marked(messages, tools, first_scored)
-        text = self._render(messages, tools=tools)
-        turns = [turn for turn in range(first_scored, len(messages)) if messages[turn]["role"] == "assistant"]
-        return Rendered(text, [span for turn in turns for span in self._span_of(turn, messages, tools, text)])
-
-    def encode(self, texts: list[str]) -> list[Any]:
+    def encode(self, texts: list[str]) -> list["Encoding"]:
         return self._tokenizer.encode_batch(texts, add_special_tokens=False)
 
-    def spells_special_token(self, messages: list[Message]) -> bool:
-        return any(self._special.search(str(message.get("content"))) for message in messages)
+    def render(self, messages: list[Message], **given: Any) -> str:
+        return without_marks(self.render_marked(messages, **given))
 
-    def _span_of(self, turn: int, messages: list[Message], tools: Any, text: str) -> Iterator[tuple[int, int]]:
-        """Render the conversation with a placeholder for one reply. What differs from `text` is that reply."""
-        changed = [*messages[:turn], {"role": "assistant", "content": _REPLY}, *messages[turn + 1 :]]
-        before, is_shown, after = self._render(changed, tools=tools).partition(_REPLY)
-        if is_shown:
-            start = _common_length(before, text)
-            end = len(text) - _common_length(after[::-1], text[start:][::-1])
-            start = min(start, self._end_of_prompt(messages[:turn], tools, text))
-            stop = self._special.search(text, end)
-            is_own_stop = stop and (turn == len(messages) - 1 or not text[end : stop.start()].strip())
-            yield start, stop.end() if stop and is_own_stop else end
-
-    def _end_of_prompt(self, earlier: list[Message], tools: Any, text: str) -> int:
-        """Return where the model would begin to write in `text`, or the length of `text` if that cannot be told.
-
-        A template may print more before a reply, as Qwen3's prints `<think>`, and the model has to learn that too.
-        """
-        with contextlib.suppress(InputError):  # A template may refuse a part of a conversation.
-            prompt = self._render(earlier, tools=tools, add_generation_prompt=True)
-            if text.startswith(prompt) and len(prompt) > len(self._render(earlier, tools=tools)):
-                return len(prompt)
-        return len(text)
-
-    def _render_marked(self, messages: list[Message], tools: Any, first_scored: int) -> Rendered:
-        """The template itself says what is scored, with `{% generation %}`."""
-        text, replies = "", []
-        for number, piece in enumerate(re.split(f"{_OPEN}|{_CLOSE}", self._render(messages, tools=tools, marks=True))):
-            if number % 2:
-                replies.append((len(text), len(text) + len(piece)))
-            text += piece
-        prompt = messages[:first_scored]
-        has_replies = any(message["role"] == "assistant" for message in prompt)
-        skipped = self._render(prompt, tools=tools, marks=True).count(_OPEN) if has_replies else 0
-        return Rendered(text, replies[skipped:])
-
-    def _render(self, messages: list[Message], *, marks: bool = False, **given: Any) -> str:
-        variables = {"tools": None, "documents": None, "add_generation_prompt": False, **self._files.named_tokens}
+    def render_marked(self, messages: list[Message], **given: Any) -> str:
+        """Return the text with `OPEN` and `CLOSE` around each `{% generation %}` block."""
+        variables = {"tools": None, "documents": None, "add_generation_prompt": False, **self.files.named_tokens}
+        if isinstance(messages, list):
+            messages = [_as_transformers_gives(each) if isinstance(each, dict) else each for each in messages]
         try:
-            text = self._template.render(variables | given, messages=messages)
-        except Exception as error:  # A template can fail in any way that Python can.
-            raise InputError(f"the chat template fails ({error}); fix the conversation or the template") from None
-        return text if marks else text.replace(_OPEN, "").replace(_CLOSE, "")
+            return self._sandbox.render(variables | given | {"messages": messages})
+        except TemplateFailure as error:
+            kind = InputError if isinstance(error, TemplateLimit) else RefusedByTemplate
+            raise kind(f"the chat template {error}; fix the conversation or the template") from None
+
+    @cached_property
+    def _tokenizer(self) -> "Tokenizer":
+        tokenizer = self.files.load()
+        tokenizer.add_special_tokens(sorted(self.files.special_tokens - self.files.added_tokens.keys()))
+        return tokenizer
 
 
-def compile_template(template: str) -> Any:
-    """Compile a template in Jinja's sandbox, with the settings and functions that transformers gives it."""
-    import jinja2.ext
-    import jinja2.sandbox
-
-    class Generation(jinja2.ext.Extension):
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            line = next(parser.stream).lineno
-            body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-            return jinja2.nodes.CallBlock(self.call_method("mark"), [], [], body).set_lineno(line)
-
-        def mark(self, caller: Callable[[], str]) -> str:
-            return _OPEN + caller() + _CLOSE
-
-    def raise_exception(message: str) -> None:
-        raise jinja2.TemplateError(message)
-
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
-    )
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    sandbox.globals |= {"raise_exception": raise_exception, "strftime_now": _TODAY.strftime}
-    try:
-        return sandbox.from_string(template)
-    except jinja2.TemplateSyntaxError as error:
-        raise InputError(f"line {error.lineno} of the chat template is no Jinja ({error.message}); fix it") from None
-
-
-def _common_length(one: str, other: str) -> int:
-    if other.startswith(one):
-        return len(one)
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
+def _as_transformers_gives(message: Message) -> Message:
+    """Drop a message's null keys, and give its reasoning the names that templates read."""
+    message = {key: value for key, value in message.items() if value is not None}
+    if (reasoning := reasoning_of(message)) is not None:
+        message.setdefault("thinking", reasoning)
+        message["reasoning_content"] = reasoning
+    return message

@@ -11,7 +11,7 @@ from typing import Any
 from infra.storage import store_for
 from steps.config.model import ModelConfig
 from steps.config.structure import differences_in_structure
-from steps.formats.chat_template import INITIAL_MODEL, TEMPLATE_FILE, read_chat_format
+from steps.formats.chat_template import INITIAL_MODEL, TEMPLATE_FILES, read_chat_format
 from steps.formats.model_families import from_huggingface, to_huggingface
 from steps.formats.tokenizer_files import TOKENIZER_FILES, TokenizerFiles, read_json, read_tokenizer, write_json
 
@@ -56,7 +56,8 @@ def export_small_files(run: str, target: str, tokenizer: TokenizerFiles | None, 
     if (generation := read_json(f"{source}/generation_config.json")) is not None:
         write_json(f"{target}/generation_config.json", _token_ids(run, generation, tokenizer, begin))
     if chat := read_chat_format(run):
-        store_for(target).write(f"{target}/{TEMPLATE_FILE}", chat.template.encode())
+        for name, template in chat.templates.items():
+            store_for(target).write(f"{target}/{TEMPLATE_FILES[name]}", template.encode())
     else:
         _copy(source, target, _CHAT_TEMPLATES)
     initial = read_tokenizer(source)

@@ -82,6 +82,6 @@ def _export(config: ExportConfig) -> None:
         model_type = about["model_type"]
     export_small_files(config.run, config.output_path, tokenizer, begin)
     if tokenizer and (chat := read_chat_format(config.run)):  # Older transformers look for a template only here.
-        tokenizer = replace(tokenizer, settings=tokenizer.settings | {"chat_template": chat.template})
+        tokenizer = replace(tokenizer, settings=tokenizer.settings | {"chat_template": chat.setting})
     if tokenizer:
         write_tokenizer(tokenizer, begin, model_type, config.output_path)

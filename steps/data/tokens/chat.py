@@ -1,14 +1,19 @@
 """How records are read as conversations."""
 
-import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from executor import IdentityConfig, InputError
 from infra.errors import require_choice, require_type
-from steps.data.sources.records import Record, without_surrogates
-from steps.formats.chat_template import TEMPLATE_FILE, ChatTemplate, Message, compile_template, find_template
+from steps.data.sources.records import Record
+from steps.data.tokens.tool_calls import cleaned, function_of, parsed, with_arguments
+from steps.formats.chat_template import TEMPLATE_FILE, TEMPLATE_FILES, Message, check_template, find_templates
 from steps.formats.tokenizer_files import TokenizerFiles
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+# Other formats' names for a role. A model is never served with these, and a reply under one would not be scored.
+_OTHER_NAMES = {role: role for role in _ROLES} | {"human": "user", "prompter": "user"}
+_OTHER_NAMES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "chatbot", "ai", "function_call"), "assistant")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,52 +40,66 @@ class Chat(IdentityConfig):
         if self.template is not None:
             if not isinstance(self.template, str) or "messages" not in self.template:
                 raise InputError(f"template is the text of a Jinja template over messages, not {self.template!r:.80}")
-            compile_template(self.template)
+            check_template(self.template)
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
-    first_scored: int  # The replies within a prompt are not scored.
-    tools: Any
+    scored: list[int]  # The positions of the replies to train on: not those in a prompt, nor those of weight 0.
+    tools: list[dict[str, Any]] | None
 
 
-def template_text(chat: Chat, tokenizer: TokenizerFiles) -> str:
-    if not (template := chat.template or find_template(tokenizer)):
+def templates_for(chat: Chat, tokenizer: TokenizerFiles) -> dict[str, str]:
+    """Return the template named "default", and the one named "tool_use" if there is one."""
+    templates = {"default": chat.template} if chat.template else find_templates(tokenizer)
+    if templates and "default" not in templates:
+        raise InputError(
+            f"the tokenizer in {tokenizer.folder} has chat templates named {', '.join(map(repr, templates))}, and "
+            "none named 'default'; pass one, as in Chat(template=...)"
+        )
+    if not templates:
         raise InputError(
             f"the tokenizer in {tokenizer.folder} has neither a chat_template nor a {TEMPLATE_FILE}; "
             "pass one, as in Chat(template=...)"
         )
-    return template
+    used = {name: text for name, text in templates.items() if name in TEMPLATE_FILES}
+    for text in used.values():
+        check_template(text)
+    return used
 
 
-def template_for(chat: Chat, tokenizer: TokenizerFiles) -> ChatTemplate:
-    return ChatTemplate(tokenizer, template_text(chat, tokenizer))
-
-
-def conversation_in(record: Record, chat: Chat) -> Conversation:
+def conversation_in(record: Record, chat: Chat, *, is_parquet: bool) -> Conversation:
     names_a_pair = (chat.prompt, chat.completion) != (Chat.prompt, Chat.completion) and chat.messages == Chat.messages
     if record.get(chat.messages) is not None and not (names_a_pair and record.get(chat.completion) is not None):
-        return Conversation(_messages(record, chat.messages, None), 0, _tools(record))
-    if chat.prompt not in record or chat.completion not in record:
+        prompt, completion = [], _messages(record, chat.messages, None)
+    elif chat.prompt in record and chat.completion in record:
+        prompt, completion = _messages(record, chat.prompt, "user"), _messages(record, chat.completion, "assistant")
+    else:
         raise InputError(
             f"a conversation has the field {chat.messages!r}, or {chat.prompt!r} and {chat.completion!r}, and this has "
             f"{', '.join(record)}; name yours, as in Chat(prompt='question', completion='answer')"
         )
-    prompt, completion = _messages(record, chat.prompt, "user"), _messages(record, chat.completion, "assistant")
-    return Conversation(prompt + completion, len(prompt), _tools(record))
+    messages, tools = prompt + completion, _tools(record)
+    _check_roles([message["role"] for message in messages])
+    # No schema has a property that is null, so a record with one has been through Parquet.
+    if is_parquet or any(None in _parameters(tool, "properties", dict).values() for tool in tools or []):
+        if not isinstance(record.get("tools"), str):
+            tools = cleaned(tools, drops_nulls=True)
+        messages = [_without_added_nulls(message, tools or []) for message in messages]
+    scored = [turn for turn in range(len(prompt), len(messages)) if _is_scored(messages[turn])]
+    return Conversation(messages, scored, tools)
 
 
-def _tools(record: Record) -> Any:
-    if isinstance(tools := record.get("tools"), str):
-        try:
-            tools = json.loads(tools or "null")
-        except ValueError:
-            raise InputError(f"'tools' must be a list, or its JSON, not {tools!r:.80}; fix the record") from None
-    return _cleaned(tools)
+def _tools(record: Record) -> list[dict[str, Any]] | None:
+    given = record.get("tools")
+    tools = parsed(given or "null", "'tools'", list) if isinstance(given, str) else cleaned(given)
+    if tools is not None and not _is_list_of_objects(tools):
+        raise InputError(f"'tools' must be a list of objects, or its JSON, not {tools!r:.80}; fix the record")
+    return tools
 
 
 def _messages(record: Record, field: str, role_of_text: str | None) -> list[Message]:
-    given = record[field]
+    given = cleaned(record[field])
     if role_of_text and isinstance(given, str):
         given = [{"role": role_of_text, "content": given}]
     for message in given if isinstance(given, list) else [None]:
@@ -93,13 +112,75 @@ def _messages(record: Record, field: str, role_of_text: str | None) -> list[Mess
                 f'{field!r} must be a list of messages such as {{"role": "user", "content": "Hi"}}, '
                 f"not {message or given!r:.80}; convert the records with map_step"
             )
-    return [_cleaned(message | {"content": message.get("content") or ""}) for message in given]
+        _check_calls(message)
+    # Some templates take a message for a tool call if it merely has that key.
+    return [
+        {key: value for key, value in message.items() if value or (value is not None and key != "tool_calls")}
+        | {"content": message.get("content") or ""}
+        for message in given
+    ]
 
 
-def _cleaned(value: Any) -> Any:
-    """Drop the keys that are null. Parquet gives each object the keys of all others, and templates print them."""
-    if isinstance(value, dict):
-        return {key: _cleaned(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_cleaned(item) for item in value]
-    return without_surrogates(value) if isinstance(value, str) else value
+def _check_calls(message: Message) -> None:
+    calls = message.get("tool_calls") or []
+    if (
+        message.get("function_call")
+        or not _is_list_of_objects(calls)
+        or not all(isinstance(function_of(call).get("arguments"), dict | str | None) for call in calls)
+    ):
+        raise InputError(
+            "'tool_calls' must list a message's calls, each with an object or its JSON as the arguments, not "
+            f"{message.get('function_call') or calls!r:.80}; convert the records with map_step"
+        )
+    if message.get("tool_responses"):
+        raise InputError(
+            "a result under 'tool_responses' would be scored as part of the reply; "
+            "make it a message with the role 'tool', with map_step"
+        )
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
+
+
+def _check_roles(roles: list[str]) -> None:
+    for role in dict.fromkeys(roles):
+        if (usual := _OTHER_NAMES.get(role.strip().lower(), role)) != role:
+            raise InputError(
+                f"a message has the role {role!r}, which models know as {usual!r}; rename it with map_step"
+            )
+        if role not in _ROLES and "assistant" not in roles:
+            raise InputError(
+                f"a message has the role {role!r}, and none has the role 'assistant', so nothing would be trained on; "
+                "rename it with map_step"
+            )
+
+
+def _is_scored(message: Message) -> bool:
+    if message["role"] != "assistant":
+        return False
+    if (weight := message.get("weight", 1)) not in (0, 1):
+        raise InputError(f"a reply's weight is 0, to leave it unscored, or 1, not {weight!r:.40}; fix the record")
+    return weight == 1
+
+
+def _parameters(tool: dict[str, Any], key: str, kind: type) -> Any:
+    parameters = function_of(tool).get("parameters")
+    return parameters[key] if isinstance(parameters, dict) and isinstance(parameters.get(key), kind) else kind()
+
+
+def _without_added_nulls(message: Message, tools: list[dict[str, Any]]) -> Message:
+    """Parquet gives each object the keys of all others, as nulls. An argument that its tool requires is not one."""
+    result = cleaned(message, drops_nulls=True)
+    for number, call in enumerate(message.get("tool_calls", [])):
+        function = function_of(call)
+        if isinstance(arguments := function.get("arguments"), dict):
+            called = [tool for tool in tools if function_of(tool).get("name") == function.get("name")]
+            required = [name for tool in called for name in _parameters(tool, "required", list)]
+            kept = {
+                name: cleaned(value, drops_nulls=True)
+                for name, value in arguments.items()
+                if value is not None or name in required
+            }
+            result["tool_calls"][number] = with_arguments(result["tool_calls"][number], kept)
+    return result

@@ -1,9 +1,10 @@
 """One task's share of tokenizing conversations."""
 
+import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +16,15 @@ from infra.storage import store_for
 from steps.data.sources.files import File
 from steps.data.sources.records import RecordFile
 from steps.data.tokens import shards
-from steps.data.tokens.chat import Chat, conversation_in, template_for
+from steps.data.tokens.chat import Chat, Conversation, conversation_in, templates_for
+from steps.data.tokens.chat_replies import Rendered, ReplyFinder
 from steps.formats.cache_description import MARKS, Stretch, dtype_for
-from steps.formats.chat_template import ChatTemplate, Rendered
+from steps.formats.chat_template import ChatTemplate
 from steps.formats.conversations import pack_marks
 from steps.formats.tokenizer_files import require_tokenizer
 
 _CONVERSATIONS_AT_ONCE = 256
-_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
+_CHARACTERS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,24 @@ def fill(task: ChatTask) -> dict[str, Any]:
     """Return the shard's parts, its counts, and the ETags of its files."""
     os.environ.setdefault("RAYON_NUM_THREADS", str(task.threads))
     tokenizer = require_tokenizer(task.folder)
-    template, dtype = template_for(task.chat, tokenizer), dtype_for(len(tokenizer.token_bytes))
+    sources, dtype = templates_for(task.chat, tokenizer), dtype_for(len(tokenizer.token_bytes))
+    template = ChatTemplate(tokenizer, sources["default"])
+
+    @functools.cache
+    def finder(has_tools: bool) -> ReplyFinder:
+        if has_tools and "tool_use" in sources:
+            return ReplyFinder(ChatTemplate(tokenizer, sources["tool_use"]), needs_tools=True)
+        return ReplyFinder(template)
+
     counts, etags = Counter[str](), list[tuple[str, str]]()
     parts, buffer, buffered = list[Stretch](), list[tuple[np.ndarray, np.ndarray]](), 0
-    texts = _rendered(task, template, counts, etags)
-    while batch := list(itertools.islice(texts, _CONVERSATIONS_AT_ONCE)):
+    texts = _rendered(task, template, finder, counts, etags)
+    while batch := _next_batch(texts):
         for rendered, encoding in zip(batch, template.encode([each.text for each in batch]), strict=True):
             if (is_scored := _scored_tokens(encoding.offsets, rendered.replies)).any():
                 buffer.append((np.array(encoding.ids, dtype), is_scored))
                 buffered += len(is_scored)
-                counts.update(kept=1, scored_tokens=int(is_scored.sum()))
+                counts.update(texts=1, scored_tokens=int(is_scored.sum()))
         current_attempt().progress(counts["read"], note="conversations")
         if buffered >= shards.PART_TOKENS:
             parts.append(_write(task, len(parts), buffer))
@@ -57,31 +67,50 @@ def fill(task: ChatTask) -> dict[str, Any]:
     return {"parts": parts, "counts": counts, "etags": etags}
 
 
+def _next_batch(texts: Iterator[Rendered]) -> list[Rendered]:
+    batch, characters = [], 0
+    for rendered in itertools.islice(texts, _CONVERSATIONS_AT_ONCE):
+        batch.append(rendered)
+        if (characters := characters + len(rendered.text)) >= _CHARACTERS_AT_ONCE:
+            break
+    return batch
+
+
 def _rendered(
-    task: ChatTask, template: ChatTemplate, counts: Counter[str], etags: list[tuple[str, str]]
+    task: ChatTask,
+    template: ChatTemplate,
+    finder: Callable[[bool], ReplyFinder],
+    counts: Counter[str],
+    etags: list[tuple[str, str]],
 ) -> Iterator[Rendered]:
     for listed in task.files:
         with RecordFile(listed) as file:
             etags.append((listed.name, file.etag))
             for record in file.records():
                 try:
-                    messages, first_scored, tools = conversation_in(record, task.chat)
-                    rendered = template.render(messages, tools=tools, first_scored=first_scored) if messages else None
+                    conversation = conversation_in(record, task.chat, is_parquet=file.format.kind == "parquet")
+                    texts = finder(conversation.tools is not None).texts(conversation)
                 except InputError as error:
                     raise file.error(str(error)) from None
-                counts.update(read=1, with_special_tokens=int(template.spells_special_token(messages)))
-                counts.update(with_unknown_roles=int(any(message["role"] not in _ROLES for message in messages)))
-                if rendered:
-                    counts.update(with_empty_replies=int(template.has_empty_reply(rendered)))
-                    yield rendered
+                counts.update(read=1, kept=int(bool(texts)), split=int(len(texts) > 1))
+                counts.update(_oddities(conversation, template))
+                yield from texts
+
+
+def _oddities(conversation: Conversation, template: ChatTemplate) -> Iterator[str]:
+    if any(template.special.search(message["content"]) for message in conversation.messages):
+        yield "with_special_tokens"
+    replies = (conversation.messages[turn] for turn in conversation.scored)
+    if any(not reply["content"].strip() and "tool_calls" not in reply for reply in replies):
+        yield "with_empty_replies"
 
 
 def _scored_tokens(offsets: list[tuple[int, int]], replies: list[tuple[int, int]]) -> np.ndarray:
     """A token is scored if any of its characters is in a reply. The first token is never, as nothing predicts it."""
     starts, ends = np.array(offsets).reshape(-1, 2).T
-    is_scored = np.zeros(len(offsets), bool)
-    for start, end in replies:
-        is_scored |= (starts < end) & (ends > start)
+    reply_starts, reply_ends = np.sort(np.array(replies), axis=0).T
+    # More replies begin before such a token ends than have ended where it begins.
+    is_scored = np.searchsorted(reply_starts, ends) > np.searchsorted(reply_ends, starts, "right")
     is_scored[:1] = False
     return is_scored
 

@@ -30,7 +30,7 @@ from steps.data.sources.files import File, list_files, split_large, warn_about_s
 from steps.data.sources.records import RecordFile
 from steps.data.sources.source import Corpus, as_corpus
 from steps.data.sources.step_files import COUNTS_FILE
-from steps.data.tokens.chat import Chat, conversation_in, template_for, template_text
+from steps.data.tokens.chat import Chat, conversation_in, templates_for
 from steps.data.tokens.tokenizer_steps import as_tokenizer
 from steps.formats.cache_description import (
     FORMAT,
@@ -39,14 +39,13 @@ from steps.formats.cache_description import (
     dtype_for,
     write_description,
 )
-from steps.formats.chat_template import ChatFormat, write_chat_format
+from steps.formats.chat_template import ChatFormat, ChatTemplate, write_chat_format
 from steps.formats.tokenizer_files import copy_tokenizer, read_tokenizer, require_tokenizer, write_json
 from steps.shipped import shipped_step
 
 _ODDITIES = {
     "with_special_tokens": "the text spells a special token, and becomes that token",
-    "with_unknown_roles": "a message has an unusual role, so it is not scored and the template may leave it out",
-    "with_empty_replies": "a reply is empty, or is a tool call that the template does not print",
+    "with_empty_replies": "a reply is empty, and is trained on as that",
 }
 
 
@@ -97,7 +96,8 @@ def tokenize_step(
     tokenizer = as_tokenizer(tokenizer, with_template=isinstance(format, Chat) and format.template is None)
     config = TokenizeConfig(as_corpus(source), tokenizer, max_tokens, workers, begin_token=begin_token, format=format)
     hooks = Hooks(check_config=TokenizeConfig.check_config, check_inputs=_check_inputs)
-    return shipped_step(name, _tokenize, config, options, hooks=hooks, variables=hub.VARIABLES)
+    version = 1 if format is None else 2  # Only its records tell whether version 1 got a conversation right.
+    return shipped_step(name, _tokenize, config, options, version=version, hooks=hooks, variables=hub.VARIABLES)
 
 
 def _check_inputs(config: TokenizeConfig) -> None:
@@ -109,7 +109,7 @@ def _check_inputs(config: TokenizeConfig) -> None:
     if tokenizer and config.begin_token:
         tokenizer.begin_ids()
     if tokenizer and config.format:
-        template_text(config.format, tokenizer)
+        templates_for(config.format, tokenizer)
 
 
 def _check_conversations(source: Corpus, chat: Chat) -> None:
@@ -118,7 +118,7 @@ def _check_conversations(source: Corpus, chat: Chat) -> None:
         with RecordFile(File(path, stated_format=source.format)) as file:
             for record in itertools.islice(file.records(), 1):
                 try:
-                    conversation_in(record, chat)
+                    conversation_in(record, chat, is_parquet=file.format.kind == "parquet")
                 except InputError as error:
                     raise file.error(str(error)) from None
 
@@ -182,10 +182,9 @@ def _tokenize_conversations(
 
     assert config.format
     chat, folder, tokenizer = config.format, config.output_path, require_tokenizer(config.tokenizer)
-    template = template_for(chat, tokenizer)
-    write_chat_format(folder, ChatFormat(template_text(chat, tokenizer), template.stop))
-    if not template.scores_stop:
-        print("warning: the stop token is outside the template's generation block, so the model will not learn to stop")
+    sources = templates_for(chat, tokenizer)
+    template = ChatTemplate(tokenizer, sources["default"])
+    write_chat_format(folder, ChatFormat(template.source, template.stop, sources.get("tool_use")))
     vocabulary = copy_tokenizer(tokenizer, folder, template.begin)
     groups = in_shards(files, lambda file: file.size, shard_map.SHARD_BYTES)
     tasks = [ChatTask(f"shard-{n:05d}", each, chat, folder, _threads(len(groups))) for n, each in enumerate(groups)]
@@ -195,7 +194,7 @@ def _tokenize_conversations(
     stretches = [Stretch(**part) for each in results for part in each["parts"]]
     etags = require_one_version([etag for each in results for etag in each["etags"]])
     read = _describe_readings(files, etags, unfinished=[])
-    return CacheDescription(vocabulary, dtype, counts["kept"], stretches, too_long=chat.too_long), read
+    return CacheDescription(vocabulary, dtype, counts["texts"], stretches, too_long=chat.too_long), read
 
 
 def _describe_readings(opened: list[File], etags: dict[str, str], unfinished: list[File]) -> list[dict[str, Any]]:
@@ -205,14 +204,18 @@ def _describe_readings(opened: list[File], etags: dict[str, str], unfinished: li
 
 
 def _write_counts(folder: str, counts: Counter[str], files: list[File]) -> None:
-    if not counts["kept"]:
-        raise InputError(f"{files[0].url} holds no reply to learn from; give replies the role 'assistant'")
+    if not counts["texts"]:
+        raise InputError(
+            f"{files[0].url} holds no reply to learn from; give replies the role 'assistant', and not all the weight 0"
+        )
     if unanswered := counts["read"] - counts["kept"]:
-        print(f"warning: dropped {plural(unanswered, 'conversation')} with no reply")
+        print(f"warning: dropped {plural(unanswered, 'conversation')} with no reply to score")
     for name, oddity in _ODDITIES.items():
         if counts[name]:
             print(f"warning: in {plural(counts[name], 'conversation')}, {oddity}")
-    figures = {name: counts[name] for name in ("read", "kept", "scored_tokens", *_ODDITIES)}
+    if counts["split"]:
+        print(f"split {plural(counts['split'], 'conversation')}, in which the template rewrites earlier messages")
+    figures = {name: counts[name] for name in ("read", "kept", "split", "texts", "scored_tokens", *_ODDITIES)}
     write_json(f"{folder}/{COUNTS_FILE}", {"format": FORMAT, **figures, "dropped": {"no reply": unanswered}})
 
 

@@ -16,7 +16,7 @@ from steps.data.sources import hub
 from steps.data.sources.documents import check_source, sample_text
 from steps.data.sources.pins import pin_download
 from steps.data.sources.source import Corpus, as_corpus, as_input, require_revision
-from steps.formats.chat_template import TEMPLATE_FILE, TEMPLATE_PLACES
+from steps.formats.chat_template import TEMPLATE_FILES, TEMPLATE_PLACES
 from steps.formats.text_encoding import TextEncoder
 from steps.formats.tokenizer_files import SEPARATOR, TOKENIZER_FILES, copy_tokenizer_files, require_tokenizer
 from steps.shipped import shipped_step
@@ -88,13 +88,14 @@ def _check_access(config: HubTokenizerConfig) -> None:
 
 
 def _fetch(config: HubTokenizerConfig) -> None:
-    place, names = hub.Place(config.repository, config.revision), [*TOKENIZER_FILES, TEMPLATE_FILE]
+    place, names = hub.Place(config.repository, config.revision), [*TOKENIZER_FILES, *TEMPLATE_FILES.values()]
     folder = hub.download(place, names)
     TextEncoder(require_tokenizer(folder))  # Refuse a tokenizer that does not load.
     pin_download(place, folder, names, "tokenizer")
     copy_tokenizer_files(folder, config.output_path)
-    if template := store_for(folder).read(f"{folder}/{TEMPLATE_FILE}"):
-        store_for(config.output_path).write(f"{config.output_path}/{TEMPLATE_FILE}", template)
+    for name in TEMPLATE_FILES.values():
+        if template := store_for(folder).read(f"{folder}/{name}"):
+            store_for(config.output_path).write(f"{config.output_path}/{name}", template)
 
 
 def _learn(config: LearnedTokenizerConfig) -> None:

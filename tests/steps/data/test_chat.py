@@ -12,6 +12,8 @@ from executor import InputError
 from executor.graph import Graph
 from steps import Chat, Component, Mixture, Portion, tokenize_step
 from steps.core.loop.batches import Cut, TrainingData, held_out_windows, read_batch
+from steps.formats.chat_template import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
+from steps.formats.model_settings import export_small_files
 from steps.formats.token_reader import TokenCache
 from tests.support.corpus import documents, packed, write_tokenizer
 from tests.support.project import output
@@ -72,7 +74,13 @@ def conversations_in(tokens, seq_len):
         (PLAIN, {"messages": talk("hi", "", "last word")}, "<end>"),
         (PLAIN, {"prompt": "q", "completion": "a"}, "a<end>"),
         (PLAIN, {"prompt": talk("q", "given", "q"), "completion": "a"}, "a<end>"),
-        (THINKS, {"messages": talk("q", "one", "q", "two")}, "one<end>(think)two<end>"),
+        (THINKS, {"messages": talk("q", "one")}, "(think)one<end>"),
+        (PLAIN, {"messages": [*talk("q"), talk("q", "bad")[1] | {"weight": 0}, *talk("q", "good")]}, "good<end>"),
+        (
+            MARKED.replace("<end>{% endgeneration %}", "{% endgeneration %}<end>"),
+            {"messages": talk("q", "a")},
+            "!a<end>",
+        ),
         (
             MARKED.replace("<end>", "{% endgeneration %}{% generation %}<end>"),
             {"prompt": talk("q", "a", "q", "b", "q"), "completion": "c"},
@@ -84,7 +92,7 @@ def conversations_in(tokens, seq_len):
                 "prompt": "q",
                 "completion": [{"role": "assistant", "content": None, "tool_calls": [{"a": 1, "b": None}]}],
             },
-            '[{"a": 1}]<end>',
+            '[{"a": 1, "b": null}]<end>',
         ),
         (MARKED, {"messages": talk("q", "one", "q", "two")}, "!one<end>!two<end>"),
         (MARKED, {"prompt": talk("q", "given", "q"), "completion": "a"}, "!a<end>"),
@@ -99,11 +107,11 @@ def test_only_replies_and_their_stop_tokens_are_scored(tokenizer, template, reco
 
 def test_named_fields_win_and_odd_conversations_are_counted(tokenizer):
     both = {"messages": talk("q", "other"), "question": "q", "chosen": "named"}
-    odd = [{"messages": [{"role": "human", "content": "q"}, *talk("q", "")]}]
+    odd = [{"messages": [{"role": "narrator", "content": "<end>"}, *talk("q", "")]}]
     folder = tokenized([both, *odd], template=PLAIN, prompt="question", completion="chosen")
     assert sorted(tokenizer.decode(targets) for _, targets in conversations_in(folder, 200)) == ["", "named"]
     counts = json.loads(Path(folder, "counts.json").read_text())
-    assert (counts["with_unknown_roles"], counts["with_empty_replies"]) == (1, 1)
+    assert (counts["with_special_tokens"], counts["with_empty_replies"]) == (1, 1)
 
 
 @pytest.mark.parametrize("too_long", ["cut", "drop"])
@@ -153,6 +161,12 @@ def test_conversations_mix_with_plain_text(tokenizer):
         ({"question": "q"}, PLAIN, "line 1: a conversation has the field 'messages'"),
         ({"messages": [{"from": "human"}]}, PLAIN, "must be a list of messages"),
         ({"messages": talk("q")}, PLAIN, "holds no reply"),
+        ({"messages": [{"role": "human", "content": "q"}]}, PLAIN, "line 1: .*'human', which models know as 'user'"),
+        (
+            {"messages": talk("q", "a"), "tools": json.loads("[" * 200 + "]" * 200)},
+            PLAIN,
+            "line 1: .*limit of 100 levels",
+        ),
         ({"messages": talk("q", "a")}, None, "neither a chat_template"),
         ({"messages": talk("q", "a")}, "{{ messages", "is no Jinja"),
         ({"messages": talk("q", "a")}, "{{ messages[1].content }}", "would never stop"),
@@ -164,12 +178,54 @@ def test_bad_input_gets_a_remedy(tokenizer, record, template, message):
         tokenized([record], template=template)
 
 
+def test_a_reply_that_the_template_rewrites_later_ends_a_text_of_its_own(tokenizer):
+    folder = tokenized([{"messages": talk("q", "one", "q", "two")}], template=THINKS)
+    scored = sorted(tokenizer.decode(targets, False) for _, targets in conversations_in(folder, 200))
+    assert scored == ["(think)one<end>", "(think)two<end>"]
+    counts = json.loads(Path(folder, "counts.json").read_text())
+    assert [counts[name] for name in ("read", "kept", "split", "texts")] == [1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_the_template_named_tool_use_is_used_and_exported_as_transformers_does(tokenizer, in_files):
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained("tokenizer")
+    theirs.chat_template = {"default": PLAIN, "tool_use": "{% for t in tools %}{{ t.name }}{% endfor %}!" + PLAIN}
+    theirs.save_pretrained("named", save_jinja_files=in_files)
+    records = [{"messages": talk("q", "a"), "tools": tools} for tools in ([{"name": "look"}], None, [])]
+    cache = TokenCache(folder := tokenized(records, "named"))
+    expected = [
+        theirs.apply_chat_template(each["messages"], tools=each["tools"], return_dict=False) for each in records
+    ]
+    assert cache.read(0, len(cache)).tolist() == [token for ids in expected for token in ids]
+    export_small_files(folder, "tokenizer", None, ())
+    assert transformers.PreTrainedTokenizerFast.from_pretrained("tokenizer").chat_template == theirs.chat_template
+
+
+def test_only_the_nulls_that_parquet_adds_are_dropped(tokenizer):
+    import pyarrow.parquet
+
+    tools = [{"name": "f", "parameters": {"required": ["b"]}}]
+    replies = [
+        {"role": "assistant", "tool_calls": [{"name": "f", "arguments": each}]}
+        for each in ({"a": 1, "b": None}, {"b": 2})
+    ]
+    records = [{"prompt": "q", "completion": [reply], "tools": tools} for reply in replies]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "chat.parquet")
+    calls = "{% for c in m.tool_calls %}f{{ c.arguments | tojson }}{% endfor %}{{ eos_token }}"
+    template = "{{ tools | tojson }}" + PLAIN.replace("{{ eos_token }}", calls)
+    folder = make(tokenize_step("chat", "chat.parquet", tokenizer="tokenizer", format=Chat(template=template)))
+    scored = sorted(tokenizer.decode(targets) for _, targets in conversations_in(folder, 200))
+    assert scored == ['f{"a": 1, "b": null}', 'f{"b": 2}']
+
+
 def test_an_edit_to_the_tokenizers_template_moves_the_path(tokenizer):
     paths = set()
-    for template in (PLAIN, MARKED):
-        Path("tokenizer/chat_template.jinja").write_text(template)
+    Path("tokenizer/additional_chat_templates").mkdir()
+    for file, template in ((TEMPLATE_FILE, PLAIN), (TEMPLATE_FILE, MARKED), (TOOL_TEMPLATE_FILE, PLAIN)):
+        Path("tokenizer", file).write_text(template)
         paths.add(tokenized([{"prompt": "q", "completion": "a"}]))
-    assert len(paths) == 2
+    assert len(paths) == 3
 
 
 @pytest.mark.slow
