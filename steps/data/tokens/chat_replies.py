@@ -148,6 +148,8 @@ class ReplyFinder:
                 )
                 if text.startswith(other):
                     return text, len(other)
+            if text.startswith(prompt.rstrip()):
+                return text, _common_length(prompt, text)
             if (empty := _EMPTY_REASONING.search(prompt)) and text.startswith(prompt[: empty.start()]):
                 if text.startswith(empty[0].split()[0].partition("</")[0], empty.start()):
                     return text, empty.start()  # The reply has reasoning of its own.

@@ -16,7 +16,7 @@ from steps.data.sources import hub
 from steps.data.sources.documents import check_source, sample_text
 from steps.data.sources.pins import pin_download
 from steps.data.sources.source import Corpus, as_corpus, as_input, require_revision
-from steps.formats.chat_template import TEMPLATE_FILES, TEMPLATE_PLACES
+from steps.formats.chat_template import TEMPLATE_FILE, TEMPLATE_FILES, TEMPLATE_PLACES, TOOL_TEMPLATE_FILE
 from steps.formats.text_encoding import TextEncoder
 from steps.formats.tokenizer_files import SEPARATOR, TOKENIZER_FILES, copy_tokenizer_files, require_tokenizer
 from steps.shipped import shipped_step
@@ -88,10 +88,11 @@ def _check_access(config: HubTokenizerConfig) -> None:
 
 
 def _fetch(config: HubTokenizerConfig) -> None:
-    place, names = hub.Place(config.repository, config.revision), [*TOKENIZER_FILES, *TEMPLATE_FILES.values()]
-    folder = hub.download(place, names)
+    place, names = hub.Place(config.repository, config.revision), [*TOKENIZER_FILES, TEMPLATE_FILE]
+    folder = hub.download(place, [*names, TOOL_TEMPLATE_FILE])
     TextEncoder(require_tokenizer(folder))  # Refuse a tokenizer that does not load.
     pin_download(place, folder, names, "tokenizer")
+    pin_download(place, folder, [TOOL_TEMPLATE_FILE], "template for tools")
     copy_tokenizer_files(folder, config.output_path)
     for name in TEMPLATE_FILES.values():
         if template := store_for(folder).read(f"{folder}/{name}"):
