@@ -110,7 +110,7 @@ def _scored_tokens(offsets: list[tuple[int, int]], replies: list[tuple[int, int]
     starts, ends = np.array(offsets).reshape(-1, 2).T
     reply_starts, reply_ends = np.sort(np.array(replies), axis=0).T
     # More replies begin before such a token ends than have ended where it begins.
-    is_scored = np.searchsorted(reply_starts, ends) > np.searchsorted(reply_ends, starts, "right")
+    is_scored = np.asarray(np.searchsorted(reply_starts, ends) > np.searchsorted(reply_ends, starts, "right"))
     is_scored[:1] = False
     return is_scored
 

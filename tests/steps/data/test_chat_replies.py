@@ -163,6 +163,11 @@ def test_a_system_prompt_that_only_a_prompt_shows_is_trained_on_as_it_is_served(
     assert texts_of(source, messages) == [("[S a]b</s>", [(5, 10)]), ("[a]b</s>[S c]d</s>", [(13, 18)])]
 
 
+def test_reasoning_that_the_prompt_opens_is_scored_from_there():
+    source = PLAIN.replace("%}assistant:", "%}assistant:<think>\n")
+    assert scored(source, [say("user", "q"), say("assistant", "<think>why</think>a")]) == ["why</think>a</s>"]
+
+
 def test_empty_reasoning_that_only_a_prompt_shows_is_trained_on_as_it_is_served():
     source = PLAIN.replace("%}assistant:", "%}assistant:<think></think>")
     ((text, [(start, _)]),) = texts_of(source, [say("user", "q"), say("assistant", "a")])
