@@ -28,6 +28,8 @@ class Hooks(Generic[ConfigT]):
             step's files and carries on from its last commit. The step finds the fields in `Attempt.carried_over`.
         reads_checkpoints_of: Returns the paths of the inputs of which the step reads only what such a redo leaves
             alone. It stays cached when one of those carries on.
+        check_earlier_output: Called at planning for an output of an earlier release, until a run has found it sound.
+            Returns why that release may have got it wrong, which counts as drift, or None.
     """
 
     check_config: Callable[[ConfigT], None] | None = None
@@ -38,6 +40,7 @@ class Hooks(Generic[ConfigT]):
     compile_work: Callable[[ConfigT], dict[str, Any]] | None = None
     carries_on_despite: Callable[[ConfigT, Collection[str]], bool] | None = None
     reads_checkpoints_of: Callable[[ConfigT], Collection[str]] | None = None
+    check_earlier_output: Callable[[ConfigT], str | None] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -98,6 +101,9 @@ class BoundHooks:
 
     def reads_checkpoints_of(self) -> Collection[str]:
         return self._call("reads_checkpoints_of") or ()
+
+    def check_earlier_output(self) -> str | None:
+        return self._call("check_earlier_output")
 
     def _call(self, name: str, *arguments: Any) -> Any:
         if (hook := getattr(self.hooks, name)) and self.hooks._apply_to(self.config):

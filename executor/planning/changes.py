@@ -17,7 +17,7 @@ from executor.secrets import has_placeholder, same_but_for_secrets
 
 UNDER_WAY = "under way"  # Stands for the content id of an input that is being redone.
 
-Kind = Literal["value", "code", "input", "stepstone", "order", "file", "variable", "package", "damage"]
+Kind = Literal["value", "code", "input", "stepstone", "order", "file", "variable", "package", "damage", "release"]
 
 _LONGEST_VALUE = 60
 _TEXTS = ("identity", "recorded", "runtime", "code", "details", "reads")
@@ -45,6 +45,8 @@ class Change:
             return f"input {self.field} {self._describe_input_change()}"
         if self.kind == "order":
             return f"{self.field}: the order of its keys changed"
+        if self.kind == "release":
+            return f"an earlier release may have made it wrongly: {self.new}"
         if self.kind == "damage":
             return f"its file {self.field} {self.new}"
         if self.kind == "package":

@@ -21,6 +21,7 @@ class DriftChecker:
     mask: Mask
     own_source: OwnSource
     _specs: dict[Node, StepSpec] = field(default_factory=dict, init=False)
+    _corrected: dict[Node, list[Change]] = field(default_factory=dict, init=False)
 
     def spec(self, node: Node, states: Mapping[str, State | None]) -> StepSpec:
         """Return the spec that the step would be made from now. Inputs with no recorded output are left out."""
@@ -48,12 +49,21 @@ class DriftChecker:
     def drift(self, node: Node, state: State, now: StepSpec) -> list[Change]:
         """List the step's drift. There is none if `now` matches the spec of its files or one that a user accepted."""
         now = self.with_observed(node, state, now)
-        found = [self.differences(node, spec, now) for spec in vouched_for(state)]
+        specs = vouched_for(state)
+        corrected = self._corrections(node) if specs and all(spec.omitted is None for spec in specs) else []
+        found = [corrected + self.differences(node, spec, now) for spec in specs]
         if not found or not all(found):
             return []
         # List what has not been accepted, but with the values that the files were really made from.
         original = {(change.kind, change.field): change for change in found[0]}
         return without_detail([original.get((change.kind, change.field), change) for change in found[-1]])
+
+    def _corrections(self, node: Node) -> list[Change]:
+        """Only its data can tell whether a correction touches an older output, so that cannot enter its path."""
+        if node not in self._corrected:
+            why = node.hooks.check_earlier_output()
+            self._corrected[node] = [Change("release", "", None, why)] if why else []
+        return self._corrected[node]
 
     def differences(self, node: Node, old: StepSpec, now: StepSpec) -> list[Change]:
         # Identity values cannot change an overridden path, so a change to them counts as drift.

@@ -39,14 +39,10 @@ def pinned(request):
     return json.loads(request.param.read_text())
 
 
-def test_no_path_has_moved_but_those_of_corrected_results(project):
+def test_no_path_has_moved_but_those_of_the_planners_corrected_estimates(project):
     command = [sys.executable, PINS / "every_step.py", "--check-paths", PINS / "every_step.paths", "--json"]
     differences = project.launch(command).finish(1).json["differences"]
-    assert {re.search("layouts|micro-batch|chat|$", line)[0] for line in differences} == {
-        "layouts",
-        "micro-batch",
-        "chat",
-    }
+    assert {re.search("layouts|micro-batch|$", line)[0] for line in differences} == {"layouts", "micro-batch"}
     assert not any("plans/" in line for line in differences)
 
 

@@ -1,6 +1,7 @@
 """What the second release stored opens whole: values, snapshots, cleaned text, chat, task scores and a verdict."""
 
 import json
+import shutil
 import tarfile
 
 import pytest
@@ -10,16 +11,12 @@ from steps.formats.task_scores import read_task_scores
 from tests.support.project import ROOT, copy_packages, output
 
 FIXTURES = ROOT / "tests/fixtures"
-# Chat caches have a new version. This one's result was right, so it is kept with the line that the plan prints.
-KEEP_CHAT = """from executor import declare_equivalent
-declare_equivalent("tokens/chat", old="1d9f861a2a0c", new="2e1743520190")
-"""
 
 
 @pytest.fixture
 def project(project):
     project.env["PYTHONPATH"] = copy_packages(project.folder / "stepstone")
-    (project.folder / "experiment.py").write_text(KEEP_CHAT + (FIXTURES / "release_2.py").read_text())
+    shutil.copy(FIXTURES / "release_2.py", project.folder / "experiment.py")
     with tarfile.open(FIXTURES / "prefix-2.tar.gz") as archive:
         archive.extractall(project.folder, filter="data")
     return project

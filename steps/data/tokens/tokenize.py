@@ -31,6 +31,7 @@ from steps.data.sources.records import RecordFile
 from steps.data.sources.source import Corpus, as_corpus
 from steps.data.sources.step_files import COUNTS_FILE
 from steps.data.tokens.chat import Chat, conversation_in, templates_for
+from steps.data.tokens.earlier_chats import why_outdated
 from steps.data.tokens.tokenizer_steps import as_tokenizer
 from steps.formats.cache_description import (
     FORMAT,
@@ -95,9 +96,16 @@ def tokenize_step(
         max_tokens = int(max_tokens)
     tokenizer = as_tokenizer(tokenizer, with_template=isinstance(format, Chat) and format.template is None)
     config = TokenizeConfig(as_corpus(source), tokenizer, max_tokens, workers, begin_token=begin_token, format=format)
-    hooks = Hooks(check_config=TokenizeConfig.check_config, check_inputs=_check_inputs)
-    version = 1 if format is None else 2  # Only its records tell whether version 1 got a conversation right.
-    return shipped_step(name, _tokenize, config, options, version=version, hooks=hooks, variables=hub.VARIABLES)
+    hooks = Hooks(
+        check_config=TokenizeConfig.check_config, check_inputs=_check_inputs, check_earlier_output=_check_earlier
+    )
+    return shipped_step(name, _tokenize, config, options, hooks=hooks, variables=hub.VARIABLES)
+
+
+def _check_earlier(config: TokenizeConfig) -> str | None:
+    if config.format is None:
+        return None
+    return why_outdated(config.source, config.format, config.output_path, config.tokenizer)
 
 
 def _check_inputs(config: TokenizeConfig) -> None:

@@ -234,3 +234,21 @@ def test_a_template_is_not_run_in_a_plan_and_meets_limits_in_a_step(monkeypatch,
 def test_a_template_past_the_limits_of_size_is_refused_in_a_plan(start):
     with pytest.raises(InputError, match="limit"):
         Chat(template=start + PLAIN).check_config()
+
+
+@pytest.mark.parametrize(
+    ("extra", "template", "problem"),
+    [
+        ({}, "{{ messages }}", None),
+        ({"weight": 1}, "{{ messages }}", None),
+        ({"weight": 0}, "{{ messages }}", "line 2 has a message with 'weight'"),
+        ({"role": "gpt"}, "{{ messages }}", "the role 'gpt'"),
+        ({"role": "system"}, "{% for m in messages if m.role == 'user' %}{% endfor %}", "the role 'system'"),
+        ({}, "{{ messages[0].content.split('</think>') }}", "reasoning"),
+    ],
+)
+def test_an_earlier_releases_cache_is_outdated_only_where_it_may_be_wrong(tmp_path, extra, template, problem):
+    plain = {"role": "assistant", "content": "a"}
+    (file := tmp_path / "chat.jsonl").write_text("".join(json.dumps({"messages": [each]}) + "\n" for each in (plain, plain | extra)))
+    why = why_outdated(Corpus((str(file),)), Chat(template=template), str(tmp_path), str(tmp_path))
+    assert problem in why if problem else why is None
