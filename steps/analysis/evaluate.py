@@ -17,6 +17,7 @@ from steps.config.precision import Precision
 from steps.config.run import TrainConfig
 from steps.formats.run_result import require_result
 from steps.shipped import shipped_step
+from steps.training.chat_runs import scoring_version
 from steps.training.given_runs import after_searches, config_of
 from steps.training.train_step import join_gang
 from steps.training.trained_model import RunModel
@@ -84,7 +85,10 @@ def evaluate_step(
     scoring = Scoring.of_run(config, resources, trust_code)
     work = EvaluateConfig(run, dict(sets), max_sequences, scoring)
     options = {"env_vars": run.env_vars, "resources": scoring.resources} | options
-    return shipped_step(name, _evaluate, work, options, hooks=Hooks(check_config=EvaluateConfig.check_config))
+    version = scoring_version(config.model, sets.values())
+    return shipped_step(
+        name, _evaluate, work, options, version=version, hooks=Hooks(check_config=EvaluateConfig.check_config)
+    )
 
 
 def _evaluate(config: EvaluateConfig) -> None:

@@ -14,6 +14,7 @@ from infra.storage import store_for
 from steps.config.optimizer import AdamConfig
 from steps.config.run import EvalConfig, TrainConfig
 from steps.shipped import shipped_step
+from steps.training.chat_runs import training_version
 from steps.training.train_step import train_step
 
 FORMAT = 1
@@ -44,7 +45,10 @@ def scales_step(name: str, configs: Mapping[str, TrainConfig], **options: Any) -
         return replace(config, data=data, steps=config.inherited_steps + 1, optimizer=AdamConfig(), eval=EvalConfig())
 
     work = ScalesConfig({label: first_step_of(each) for label, each in configs.items()})
-    return shipped_step(name, _measure, work, options, hooks=Hooks(check_config=ScalesConfig.check_config))
+    version = max(map(training_version, work.configs.values()))
+    return shipped_step(
+        name, _measure, work, options, version=version, hooks=Hooks(check_config=ScalesConfig.check_config)
+    )
 
 
 def _measure(config: ScalesConfig) -> None:

@@ -197,6 +197,7 @@ class OwnBlockSizes(NamedTuple):
     uncounted: str | None  # If the FLOPs are only a guess from the weights, this says why.
     kinds: str  # A digest of each layer's classes, and of the names and shapes of its weights.
     unused: list[str]  # The weights that the blocks never read.
+    averages_tokens: bool = False  # Whether they report a mean over tokens, from which padding is left out.
 
 
 class OwnBlocks:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from infra import IdentityConfig, InputError, ResourceConfig, added_field, recorded_field, runtime_field
 from infra.errors import require_choice, require_int, require_number, require_type
+from infra.fields import ADDED
 from steps.config.batch_ramp import BatchRamp, sequences_by
 from steps.config.branch import Branch
 from steps.config.mesh import MeshConfig
@@ -88,6 +89,8 @@ class EvalConfig:
     max_eval_batches: int | None = 8  # The limit for each held-out set; None scores the whole set.
     eval_current: bool = True
     eval_ema: bool = True  # Evaluate the moving average of the weights, if the run keeps one.
+    # `train_step` sets this if only the rule for conversations, and not the model, keeps the held-out ones apart.
+    conversations_apart: bool = added_field(False)
 
     def check_config(self) -> None:
         require_int("steps_per_eval", self.steps_per_eval)
@@ -116,6 +119,8 @@ class TrainConfig(IdentityConfig):
     resources: ResourceConfig = runtime_field(default=ResourceConfig())
     run_id: str | None = runtime_field(default=None)
     tracker: Tracker | Sequence[Tracker] | None = runtime_field(default=None)
+    # The caches of conversations of which any share may be cut. `train_step` adds those whose `Chat` states `too_long`.
+    may_cut: Sequence[Any] = runtime_field(default=(), metadata={ADDED: ()})
 
     if TYPE_CHECKING:  # `steps.compatibility` attaches these.
 

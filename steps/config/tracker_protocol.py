@@ -1,8 +1,10 @@
 """The interface of a metrics tracker, and the facts that a tracker is given about a run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
+
+AttemptOutcome = Literal["success", "diverged", "preempted", "failed"]
 
 
 @dataclass(frozen=True)
@@ -13,11 +15,14 @@ class TrackedRun:
     name: str
     output_path: str
     config: Any  # The run's `TrainConfig`.
+    # Once the rows have ended, this returns "success", "diverged", "preempted" or "failed". Until then it may be None.
+    outcome: Callable[[], AttemptOutcome | None] = lambda: None
 
 
 class Tracker(Protocol):
     def track(self, run: TrackedRun, rows: Iterator[dict[str, Any]]) -> None:
         """Log a run's metrics. This is called once per attempt, on one host, in a thread of its own.
 
-        `rows` yields the rows of `metrics.jsonl`: first those from before this attempt, then each new row.
+        `rows` yields the rows of `metrics.jsonl`: first those from before this attempt, then each new row. It ends
+        with the attempt, however that ends, and `run.outcome()` then says how.
         """

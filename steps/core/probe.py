@@ -46,8 +46,13 @@ def measure_magnitudes(config: TrainConfig) -> Magnitudes:
         return identity(x, layer)
 
     settings = replace(config.trainer, mesh=MeshConfig(), remat=False)
-    trainer = Trainer(replace(config, mp="float32", trainer=settings), jax.local_devices()[:1], watch=watch)
     data = TrainingData(config.data, Cut.of(config), config.batch_size, config.seed, config.batch_ramp)
+    trainer = Trainer(
+        replace(config, mp="float32", trainer=settings),
+        jax.local_devices()[:1],
+        watch=watch,
+        has_conversations=data.has_conversations,
+    )
     weights = starting_point(trainer, next(iter(data.caches.values()))).state.weights
     batch = trainer.model.place(data.batch([1], range(config.batch_size)), config.batch_size)
     scale = config.trainer.loss_scale if isinstance(config.trainer.loss_scale, int | float) else 1

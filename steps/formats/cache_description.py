@@ -19,7 +19,7 @@ from typing import Any
 from infra import InputError
 from infra.checksums import checksum
 from infra.errors import require_format
-from infra.storage import store_for
+from infra.storage import read_each, store_for
 
 FORMAT = 1
 CHAT_FORMAT = 2  # A reader of format 1 would score every token of a conversation.
@@ -111,6 +111,16 @@ def write_description(folder: str, description: CacheDescription) -> None:
         "checksums": store.checksums(folder, ["token_bytes.bin"]),
     }
     store.write(f"{folder}/cache.json", json.dumps(stored | {"checksum": _checksum_of(stored)}, indent=1).encode())
+
+
+def read_marks(folder: str, description: CacheDescription) -> list[bytes]:
+    """Read the marks of each stretch in a cache of conversations."""
+    urls = [f"{folder}/{stretch.file}{MARKS}" for stretch in description.stretches]
+    files = read_each(lambda url: store_for(url).read(url) or b"", urls)
+    for (url, data), stretch in zip(files.items(), description.stretches, strict=True):
+        if checksum(data) != stretch.marks:
+            raise damaged(url, "does not match its checksum")
+    return list(files.values())
 
 
 def block_checksums(data: bytes, block_bytes: int) -> bytes:

@@ -52,7 +52,7 @@ def is_kept_for_good(name: str) -> bool:
     return name.endswith("-kept")
 
 
-def seal(folder: str, attempt: int, metrics: bytes, drawn: dict[str, int]) -> None:
+def seal(folder: str, attempt: int, metrics: bytes, drawn: dict[str, int], tallies: dict[str, int]) -> None:
     """Complete a checkpoint whose arrays are written: save the metrics, and then write `files.json`."""
     store, run = store_for(folder), _run_of(folder)
     store.write(f"{run}/saved_metrics/epoch-{attempt}", metrics)
@@ -64,6 +64,7 @@ def seal(folder: str, attempt: int, metrics: bytes, drawn: dict[str, int]) -> No
         "sizes": sizes,
         "checksums": store.checksums(folder, sizes),
         "drawn": drawn,
+        "tallies": tallies,
         "metrics": {"bytes": len(metrics), "checksum": checksum(metrics)},
     }
     store.write(f"{folder}/files.json", json.dumps(listed | {"checksum": _checksum_of_listing(listed)}).encode())

@@ -54,19 +54,14 @@ class Fitted(NamedTuple):
 
     starts: np.ndarray
     lengths: np.ndarray
-    counts: dict[str, int]  # How many conversations there are, and how many of them are cut and dropped.
 
 
 def fit(conversations: Conversations, most_tokens: int, too_long: str) -> Fitted:
     """Cut or drop each conversation that is too long. One that a cut would leave with no reply is dropped anyway."""
     starts, lengths = conversations.bounds[:-1], np.diff(conversations.bounds)
-    is_long, first_scored = (
-        lengths > most_tokens,
-        conversations.edges[np.searchsorted(conversations.edges, starts, "right")],
-    )
-    is_kept = first_scored - starts < most_tokens if too_long == "cut" else ~is_long
-    counts = {"conversations": len(starts), "cut": int(np.sum(is_long & is_kept)), "dropped": int(np.sum(~is_kept))}
-    return Fitted(starts[is_kept], np.minimum(lengths, most_tokens)[is_kept], counts)
+    first_scored = conversations.edges[np.searchsorted(conversations.edges, starts, "right")]
+    is_kept = first_scored - starts < most_tokens if too_long == "cut" else lengths <= most_tokens
+    return Fitted(starts[is_kept], np.minimum(lengths, most_tokens)[is_kept])
 
 
 def pack(fitted: Fitted, most_tokens: int) -> list[list[tuple[int, int]]]:
@@ -88,13 +83,3 @@ def pack(fitted: Fitted, most_tokens: int) -> list[list[tuple[int, int]]]:
             bisect.insort(rooms, room - length)
         rows_with[room - length].append(row)
     return rows
-
-
-def describe_losses(name: str, counts: dict[str, int], seq_len: int) -> str | None:
-    """Return a warning if any conversations do not fit."""
-    if not counts["cut"] + counts["dropped"]:
-        return None
-    return (
-        f"of the {counts['conversations']:,} conversations in {name}, {counts['cut']:,} are cut and "
-        f"{counts['dropped']:,} dropped, since they are too long for a max_seq_len of {seq_len:,}"
-    )

@@ -10,6 +10,7 @@ from infra.errors import require_format
 from infra.storage import store_for
 from steps.config.model import ModelConfig, model_from_json
 from steps.formats.checkpoint_files import step_of
+from steps.formats.skipped_steps import SKIPPED, logged_too_many_skips
 
 FORMAT = 1
 
@@ -122,6 +123,8 @@ def read_result(folder: str) -> RunResult | None:
         if not isinstance(stored, dict) or "checkpoint" not in stored:
             return None
         require_format(folder, stored["format"], FORMAT)
+        if "optim/loss_scale" in stored and SKIPPED not in stored and logged_too_many_skips(folder):
+            stored["outcome"] = "diverged"
         return RunResult(
             folder=folder,
             outcome=stored["outcome"],

@@ -9,17 +9,17 @@ import numpy as np
 
 from infra import InputError
 from infra.checksums import checksum
-from infra.storage import read_each, store_for
+from infra.storage import store_for
 from steps.config.mixture import MegatronPair, Portion, Tokens, folder_of
 from steps.formats.byte_corrections import correction_between
 from steps.formats.cache_description import (
     CHECKSUMS,
     CORRECTIONS,
-    MARKS,
     block_checksums,
     check_vocabulary,
     damaged,
     read_description,
+    read_marks,
 )
 from steps.formats.conversations import Conversations, Fitted, fit, pack
 from steps.formats.megatron_index import MegatronIndex
@@ -48,7 +48,7 @@ class TokenCache:
             self._first, self._end = MegatronIndex(pair.idx).span(portion.start, portion.end)
         self._too_long, self.conversations = description.too_long, None
         if description.too_long:
-            whole = self._read_conversations()
+            whole = Conversations.from_marks(read_marks(self.path, description))
             self._first, self._end = whole.round_up(self._first), whole.round_up(self._end)
             self.conversations = whole.between(self._first, self._end)
         self.packed = lru_cache(None)(self._pack)
@@ -84,13 +84,6 @@ class TokenCache:
 
     def _pack(self, seq_len: int) -> list[list[tuple[int, int]]]:
         return pack(self.fitted(seq_len), seq_len + 1)
-
-    def _read_conversations(self) -> Conversations:
-        files = read_each(lambda url: store_for(url).read(url) or b"", [url + MARKS for url in self.urls])
-        for (url, data), stretch in zip(files.items(), self._stretches, strict=True):
-            if checksum(data) != stretch.marks:
-                raise damaged(url, "does not match its checksum")
-        return Conversations.from_marks(list(files.values()))
 
     def _spans(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
         """Yield the number of each stretch that a range of tokens touches, and the range within that stretch's file."""

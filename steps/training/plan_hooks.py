@@ -3,21 +3,23 @@
 import functools
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from executor import Hooks, InputError, unwrap_versioned_value
 from infra.storage import store_for
 from infra.units import format_bytes, format_hours, format_seconds
 from steps.config.branch import Branch
-from steps.config.mixture import Portion, Tokens, folder_of
-from steps.config.model import ModelConfig
+from steps.config.mixture import Portion, folder_of
 from steps.config.optimizer import OptimizerConfig
 from steps.config.run import TrainConfig
 from steps.formats.cache_description import CacheDescription, check_separators, check_vocabulary, read_description
 from steps.formats.checkpoint_files import check_location
 from steps.formats.model_families import check_weights_suit
 from steps.formats.outdated_scores import only_touch_evaluation
+from steps.formats.run_conversations import check_lengths, counts_of, trains_on_conversations, why_too_long
 from steps.formats.run_result import RunResult, read_result
+from steps.formats.skipped_steps import SKIPPED
 from steps.planner import Estimate
 from steps.planner.hardware import GIB
 from steps.planner.run_layout import describe_layout, hardware_for, has_room, leaner_layout, training_layout
@@ -74,18 +76,21 @@ def check_inputs(config: TrainConfig, declared: TrainConfig | None = None) -> No
             check_vocabulary(folder, description.vocabulary.size, config.model.vocab_size)
             if config.model.mask_documents and not description.has_separators:
                 check_separators(folder)
+    check_lengths(config)
 
 
 def describe_work(config: TrainConfig, declared: TrainConfig | None = None) -> dict[str, Any]:
-    sources, warnings = _describe_sources(config)
+    sources, padding, warnings = _describe_sources(config)
     encodings = check_encodings(config, declared)
     warnings += [*useless_settings(config), *encodings.errors, *encodings.warnings]
+    warnings += _outdated_results(config, has_conversations=any("conversations" in each for each in sources.values()))
     estimate = _planned_layout(config)
     if (over := -estimate.tightest.free_bytes) > 0:
         hardware = estimate.tightest.hardware
         warnings.append(f"it is not expected to fit on {hardware.name}, by {over / GIB:.1f} GiB a device; ask for more")
+    figures = config.figures
     work = {
-        "training": config.figures,
+        "training": figures | {"tokens": figures["tokens"] - padding},
         "estimate": _summarise_estimate(estimate),
         "sources": sources,
         "warnings": warnings,
@@ -99,6 +104,8 @@ def describe_work(config: TrainConfig, declared: TrainConfig | None = None) -> d
 
 def compile_work(config: TrainConfig) -> dict[str, Any]:
     """Compile the layouts that the run would try, until one fits."""
+    if not config.model.mask_documents and trains_on_conversations(config.data):
+        config = replace(config, model=replace(config.model, mask_documents=True))
     estimate = _planned_layout(config)
     while True:
         found = compile_elsewhere(config, estimate)
@@ -140,9 +147,10 @@ def _planned_layout(config: TrainConfig) -> Estimate:
     return training_layout(config, hardware_for(config.resources), devices)
 
 
-def _describe_sources(config: TrainConfig) -> tuple[dict[str, dict[str, float]], list[str]]:
-    """Return how much is read from each source, and a warning for each that repeats only because of its cap."""
+def _describe_sources(config: TrainConfig) -> tuple[dict[str, dict[str, float]], int, list[str]]:
+    """Return how much is read from each source, the padding of all, and warnings of what is cut or repeated."""
     sources, warnings = dict[str, dict[str, float]](), list[str]()
+    padding, seq_len = 0, config.model.max_seq_len
     for name, tokens in config.read_by(config.steps).items():
         component = config.data.components[name]
         description, portion = _stored_cache(folder_of(component.tokens)), component.tokens
@@ -150,12 +158,17 @@ def _describe_sources(config: TrainConfig) -> tuple[dict[str, dict[str, float]],
         size = round(whole * (portion.end - portion.start)) if isinstance(portion, Portion) else whole
         sources[name] = {"tokens": tokens} | ({"epochs": tokens / size} if size else {})
         if description and description.too_long:
-            counts = _conversation_counts(component.tokens, config.model.max_seq_len)
-            sources[name] |= counts
-            warnings += _chat_warnings(name, counts, config.model)
+            counts = counts_of(component.tokens, description, seq_len)
+            sequences = tokens / (seq_len - config.overlap)
+            epochs = sequences / counts.sequences if counts.sequences else 0.0
+            sources[name] = {"tokens": round(epochs * counts.tokens), "epochs": epochs}
+            sources[name] |= {"conversations": counts.conversations, "cut": counts.cut, "dropped": counts.dropped}
+            padding += round(sequences * seq_len - epochs * counts.tokens)
+            if tokens and (shortened := counts.describe_shortened(name, seq_len)):
+                warnings.append(why_too_long(config, name, component.tokens, description) or shortened)
         if 0 < size < tokens and whole == component.cap:
             warnings.append(f"{name} is read {tokens / size:.3g} times over, since it is capped; raise max_tokens")
-    return sources, warnings
+    return sources, padding, warnings
 
 
 _stored_caches: dict[str, CacheDescription] = {}  # These are remembered, since many runs share a token cache.
@@ -167,19 +180,19 @@ def _stored_cache(folder: str) -> CacheDescription | None:
     return _stored_caches.get(folder)
 
 
-def _conversation_counts(tokens: Tokens, seq_len: int) -> dict[str, int]:
-    from steps.formats.token_reader import TokenCache
-
-    return TokenCache(tokens).fitted(seq_len).counts
-
-
-def _chat_warnings(name: str, counts: dict[str, int], model: ModelConfig) -> Iterator[str]:
-    from steps.formats.conversations import describe_losses
-
-    if warning := describe_losses(name, counts, model.max_seq_len):
-        yield warning
-    if not model.mask_documents:
-        yield f"the conversations of {name} are packed together, and see each other; set mask_documents=True"
+def _outdated_results(config: TrainConfig, *, has_conversations: bool) -> Iterator[str]:
+    """Warn of a wrong result that an earlier release has stored, where the declaration could not give a new path."""
+    is_corrected = has_conversations and (config.model.num_experts or not config.model.mask_documents)
+    if not (config.output_path and (is_corrected or config.trainer.loss_scale)):
+        return
+    try:
+        result = read_result(config.output_path)
+    except InputError:  # A step that reads the result reports the damage.
+        return
+    if result and is_corrected and "data/padding" not in result.metrics and trains_on_conversations(config.data):
+        yield "an earlier release let its padding count, or its conversations see each other; redo it with --force"
+    if result and config.trainer.loss_scale and SKIPPED not in result.metrics and result.outcome == "diverged":
+        yield "it has diverged, or has skipped too many steps to count as trained"
 
 
 def _summarise_estimate(estimate: Estimate) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import importlib
 import io
 import json
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,13 +16,19 @@ from executor.secrets import scrubbed, scrubbed_value
 from infra import InputError
 from infra.errors import require_choice, require_int, require_type
 from infra.storage import store_for
-from infra.storage.schemes import is_remote
+from infra.storage.schemes import BUCKET_SCHEMES, is_in_bucket, is_remote
 from steps.config.tracker_protocol import TrackedRun
 
 Rows = Iterator[dict[str, Any]]
 
 _WANDB_SECONDS = 45  # The timeout for W&B's login, its start, and its last uploads.
 _UPLOAD_SECONDS = 30
+# W&B's client enforces the limits on projects and tags, and its server the one on groups.
+_WANDB_LONGEST_NAME = 128
+_WANDB_LONGEST_TAG = 64
+_WANDB_NOT_IN_PROJECT = "/\\#?%:"
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.\d+")
+_SECONDS_TO_MOVE_ON = 3600  # An open TensorBoard is taken to have left a file this long after the next one began.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +50,30 @@ class WandbConfig:
         require_choice("mode", self.mode or "online", ["online", "offline", "disabled", "dryrun"])
         if not isinstance(self.tags, list | tuple) or not all(isinstance(tag, str) for tag in self.tags):
             raise InputError(f"tags must be a list of strings, such as ['moe'], not {self.tags!r}")
+        for name in ("group", "name", "entity"):
+            if (value := getattr(self, name)) is not None:
+                require_type(name, value, str)
+        if not isinstance(self.folder or "", str | os.PathLike):
+            raise InputError(f"folder must be a path, not {self.folder!r:.80}")
+        if self.mode != "disabled":
+            self._check_limits()
+
+    def _check_limits(self) -> None:
+        if found := [character for character in _WANDB_NOT_IN_PROJECT if character in self.project]:
+            raise InputError(
+                f"a W&B project has none of {' '.join(_WANDB_NOT_IN_PROJECT)} in its name, and {self.project!r:.80} "
+                f"has {' '.join(found)}; rename it, and give a team as entity="
+            )
+        limits = [("project", self.project, _WANDB_LONGEST_NAME), ("group", self.group or "", _WANDB_LONGEST_NAME)]
+        for kind, text, most in [*limits, *(("tag", tag, _WANDB_LONGEST_TAG) for tag in self.tags)]:
+            if len(text) > most:
+                raise InputError(
+                    f"a W&B {kind} has at most {most} characters, and {text!r:.80} has {len(text)}; shorten it"
+                )
+        if "" in self.tags:
+            raise InputError(f"a W&B tag cannot be empty, and the tags are {self.tags!r:.80}; remove that one")
+        if (key := os.environ.get("WANDB_API_KEY", "")) != key.strip():
+            raise InputError("W&B takes no key that starts or ends with white space; remove it from WANDB_API_KEY")
 
     def track(self, run: TrackedRun, rows: Rows) -> None:
         wandb = _import_extra("wandb")
@@ -51,11 +82,19 @@ class WandbConfig:
         except wandb.Error as error:
             session = self._open(run, "offline")
             print(f"warning: W&B is offline ({error}); later, run: wandb sync {os.path.dirname(session.dir)}")
-        with session:
-            first = session.step  # A resumed W&B run already has the earlier rows, and would reject them.
+        exit_code = 1  # W&B shows a run as finished only with 0.
+        try:
+            # A resumed W&B run would reject the rows that it has. Some versions give its last step only in the summary.
+            first = max(session.step, session.summary.get("_step", -1) + 1)
             for row in rows:
                 if row["step"] >= first:
                     session.log(_numbers(row), step=row["step"], commit=True)
+            session.summary["outcome"] = outcome = run.outcome() or "success"
+            if outcome == "preempted":
+                session.mark_preempting()
+            exit_code = int(outcome != "success")
+        finally:
+            session.finish(exit_code=exit_code)
 
     def _open(self, run: TrackedRun, mode: str | None) -> Any:
         wandb = _import_extra("wandb")
@@ -90,28 +129,45 @@ class TensorBoardConfig:
     def check_config(self) -> None:
         require_type("folder", self.folder or "", str)
         require_int("every", self.every)
+        if self.folder and is_remote(self.folder) and not is_in_bucket(self.folder):
+            raise InputError(f"TensorBoard's folder must be a local one, or in {BUCKET_SCHEMES}, not {self.folder!r}")
 
     def track(self, run: TrackedRun, rows: Rows) -> None:
-        """Write all rows to a new file, so that rows from steps lost in a killed attempt do not remain."""
+        """Write all rows to a new file, which first tells TensorBoard to forget the rows of earlier attempts."""
         _import_extra("tensorboard")
-        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.compat.proto.summary_pb2 import Summary
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         parent = f"{self.folder}/{os.path.basename(run.output_path)}" if self.folder else run.output_path
-        store, folder = store_for(parent), f"{parent}/tensorboard"
-        store.delete_folder(folder)
-        store.make_folder(folder)
-        url = f"{folder}/events.out.tfevents.{int(time.time())}.{os.getpid()}"
+        url = _next_event_file(f"{parent}/tensorboard")
         with contextlib.closing(_Upload(url) if is_remote(url) else open(url, "wb", buffering=0)) as file:
             writer = RecordWriter(file)
             writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+            restart = Event(wall_time=time.time(), step=0, session_log=SessionLog(status=SessionLog.START))
+            for _ in range(2):  # TensorBoard ignores the first such event of a run, and earlier files may have none.
+                writer.write(restart.SerializeToString())
             for row in rows:
                 if row["step"] % self.every and not any(name.startswith("eval") for name in row):
                     continue
                 values = [Summary.Value(tag=name, simple_value=value) for name, value in _numbers(row).items()]
                 event = Event(wall_time=time.time(), step=row["step"], summary=Summary(value=values))
                 writer.write(event.SerializeToString())
+
+
+def _next_event_file(folder: str) -> str:
+    """Return a URL that sorts after the folder's event files, and delete those that no TensorBoard is still reading.
+
+    TensorBoard reads the files in the order of their names, and never gets past one that is deleted while it is at it.
+    """
+    store, now = store_for(folder), int(time.time())
+    store.make_folder(folder)
+    began = {name: int(match[1]) for name in store.children(folder).files if (match := _EVENT_FILE.fullmatch(name))}
+    settled = max((moment for moment in began.values() if moment < now - _SECONDS_TO_MOVE_ON), default=0)
+    for name, moment in began.items():
+        if moment < settled:
+            store.delete(f"{folder}/{name}")
+    return f"{folder}/events.out.tfevents.{max(now, max(began.values(), default=0) + 1)}.{os.getpid()}"
 
 
 class _Upload:

@@ -25,6 +25,7 @@ from steps.data.sources.source import as_input
 from steps.formats.run_result import RunResult, require_result
 from steps.shipped import shipped_step
 from steps.training.canonical import canonical
+from steps.training.chat_runs import training_version, with_chat_settings
 from steps.training.inheritance import fit_branch
 from steps.training.plan_hooks import hooks_for
 from steps.training.stored_blocks import prepare_to_store
@@ -43,7 +44,7 @@ def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
         )
     if isinstance(getattr(config.initial_weights, "config", None), TrainConfig):
         raise InputError("initial_weights is for Hugging Face models; for a run, use branch_step(weights_only=True)")
-    config = canonical(config)
+    config = with_chat_settings(canonical(config))
     run_id = unwrap_versioned_value(config.run_id) or name
     trainer = config.trainer
     if getattr(trainer, "compile_cache", "") is None:
@@ -61,7 +62,10 @@ def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
     tracker_variables = [
         name for tracker in unwrap_versioned_value(config).trackers for name in getattr(tracker, "variables", ())
     ]
-    return shipped_step(name, _train, config, options, hooks=hooks_for(config), variables=tracker_variables)
+    version = training_version(config)
+    return shipped_step(
+        name, _train, config, options, version=version, hooks=hooks_for(config), variables=tracker_variables
+    )
 
 
 def join_gang(resources: ResourceConfig, *, compile_cache: str | None = None) -> None:

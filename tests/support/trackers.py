@@ -22,13 +22,29 @@ def tensorboard_rows(folder):
 def wandb_sessions(folder):
     """The run's record and the rows of each offline session, oldest first."""
     sessions = []
-    for path in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns):
-        records, rows = [*_records(path.read_bytes())], []
+    for records in _sessions(folder):
+        rows = []
         for items in (record.history.item for record in records if record.HasField("history")):
             row = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
             rows.append({"step": row["_step"]} | {name: value for name, value in row.items() if name[0] != "_"})
         sessions.append((next(record.run for record in records if record.HasField("run")), rows))
     return sessions
+
+
+def wandb_endings(folder):
+    """The exit code of each offline session, and whether it was marked as preempted."""
+    return [
+        (
+            next(record.exit.exit_code for record in records if record.HasField("exit")),
+            any(record.HasField("preempting") for record in records),
+        )
+        for records in _sessions(folder)
+    ]
+
+
+def _sessions(folder):
+    paths = sorted(Path(folder).glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns)
+    return [[*_records(path.read_bytes())] for path in paths]
 
 
 def _records(data):

@@ -15,7 +15,7 @@ from steps.config.batch_ramp import BatchRamp, sequences_by
 from steps.config.mixture import Mixture
 from steps.config.run import TrainConfig
 from steps.core.loop.sequence_order import Stages, shuffled
-from steps.core.model.inputs import Batch, to_batch
+from steps.core.model.inputs import FIRST_CONVERSATION, PADDING, Batch, to_batch
 from steps.formats.conversations import Conversations
 from steps.formats.token_reader import TokenCache
 
@@ -64,6 +64,10 @@ class TrainingData:
                 raise InputError(
                     f"{name} has {len(cache):,} tokens, too few for a sequence of {cut.seq_len:,}; add text"
                 )
+
+    @property
+    def has_conversations(self) -> bool:
+        return any(cache.conversations for cache in self.caches.values())
 
     def batch(self, steps: Iterable[int], rows: Sequence[int]) -> Batch:
         """Read the given `rows` of each step's batch, concatenated in the order of `steps`.
@@ -136,10 +140,11 @@ def _ranges(cache: TokenCache, number: int, cut: Cut) -> list[tuple[int, int]]:
 
 
 def _mark_conversations(batch: Batch, row: int, conversations: Conversations, ranges: list[tuple[int, int]]) -> None:
-    """Make each conversation a document, and score only its replies. The padding after them is a document too."""
+    """Number the conversations, mark the padding after them, and score only their replies."""
     is_scored = np.concatenate([conversations.is_scored(start, end) for start, end in ranges])
     ends = np.cumsum([end - start for start, end in ranges])
-    batch.segments[row] = np.searchsorted(ends, np.arange(batch.segments.shape[1]), "right")
+    batch.segments[row] = FIRST_CONVERSATION + np.searchsorted(ends, np.arange(batch.segments.shape[1]), "right")
+    batch.segments[row, ends[-1] :] = PADDING
     batch.scored[row] = 0
     batch.scored[row, : len(is_scored) - 1] = is_scored[1:]
 

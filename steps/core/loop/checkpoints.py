@@ -28,6 +28,7 @@ class Saved(NamedTuple):
     state: PyTree
     metrics: bytes
     drawn: dict[str, int]
+    tallies: dict[str, int] | None = None  # See `Tallies`.
 
 
 class Checkpoints:
@@ -81,7 +82,7 @@ class Checkpoints:
         self._orbax.save(
             f"{path_for_orbax(self._run)}/checkpoints/{name}/state", args=ocp.args.StandardSave(by_name(saved.state))
         )
-        self._sealing = self._sealer.submit(self._seal, name, saved.metrics, saved.drawn, requested)
+        self._sealing = self._sealer.submit(self._seal, name, saved._replace(state=None), requested)
 
     def check(self) -> None:
         """Raise the error of a background save that has failed."""
@@ -92,12 +93,12 @@ class Checkpoints:
         if self._sealing:
             self._sealing.result()
 
-    def _seal(self, name: str, metrics: bytes, drawn: dict[str, int], requested: Collection[int]) -> None:
+    def _seal(self, name: str, saved: Saved, requested: Collection[int]) -> None:
         # Every host waits here. Orbax's post_finalization_callback would not do: it runs before the last writes.
         self._orbax.wait_until_finished()
         if jax.process_index() > 0:
             return
-        checkpoint_files.seal(f"{self._folder}/{name}", self._attempt, metrics, drawn)
+        checkpoint_files.seal(f"{self._folder}/{name}", self._attempt, saved.metrics, saved.drawn, saved.tallies or {})
         names = [*self.kept, name]
         recent = names[-self._policy.keep_last :]
         kept = [each for each in names if is_kept_for_good(each) or step_of(each) in requested or each in recent]
@@ -119,7 +120,7 @@ def _as_damage(error: Exception) -> str | None:
 def load_saved(folder: str, target: PyTree) -> Saved:
     state, listed = load(folder, target), checkpoint_files.read_listing(folder)
     metrics = checkpoint_files.read_metrics(folder, listed)
-    return Saved(step_of(folder.rpartition("/")[2]), state, metrics, listed["drawn"])
+    return Saved(step_of(folder.rpartition("/")[2]), state, metrics, listed["drawn"], listed.get("tallies"))
 
 
 def _require_intact(folder: str) -> None:

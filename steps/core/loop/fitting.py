@@ -15,12 +15,16 @@ from steps.planner.run_layout import describe_layout, has_room, leaner_layout
 
 
 def trainer_that_fits(
-    config: TrainConfig, devices: list[Any] | None = None, hardware: Hardware | None = None
+    config: TrainConfig,
+    devices: list[Any] | None = None,
+    hardware: Hardware | None = None,
+    *,
+    has_conversations: bool = False,
 ) -> Trainer:
     """If the run's settings allow no layout that fits, return the leanest. All hosts end with the same one."""
     devices = devices or jax.devices()
     hardware = hardware or hardware_of(devices)
-    trainer = Trainer(config, devices, hardware=hardware)
+    trainer = Trainer(config, devices, hardware=hardware, has_conversations=has_conversations)
     while not has_room(hardware, needed := largest_among_hosts(_bytes_needed(trainer), devices)):
         leaner = leaner_layout(config, trainer.estimate, needed)
         amount = f"{needed / GIB:.3g} GiB of" if math.isfinite(needed) else "more than"
@@ -29,7 +33,7 @@ def trainer_that_fits(
         print(f"warning: with {layout}, the step needs {amount} a device's {memory:.3g} GiB; {remedy}", flush=True)
         if not leaner:
             break
-        trainer = Trainer(config, devices, estimate=leaner)
+        trainer = Trainer(config, devices, estimate=leaner, has_conversations=has_conversations)
     return trainer
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Literal
 
 import jax
@@ -13,6 +13,7 @@ from infra.storage import store_for
 from steps.config.mixture import label_of
 from steps.config.model import ModelConfig
 from steps.config.run import TrainConfig
+from steps.config.tracker_protocol import AttemptOutcome
 from steps.core.hosts import Vote, wait_for_all_hosts
 from steps.core.loop.batches import Cut, TrainingData, prefetched
 from steps.core.loop.cadence import Cadence
@@ -22,12 +23,13 @@ from steps.core.loop.held_out import HeldOutSets
 from steps.core.loop.metrics_log import MetricsLog, Row, to_json
 from steps.core.loop.monitor import Diverged, Monitor
 from steps.core.loop.starting_point import starting_point
+from steps.core.loop.tallies import Tallies
 from steps.core.model.inputs import Batch
 from steps.formats.cache_description import check_separators
 from steps.formats.chat_template import INITIAL_MODEL, read_chat_format, write_chat_format
-from steps.formats.conversations import describe_losses
 from steps.formats.model_settings import keep_initial_model
 from steps.formats.outdated_scores import without_outdated_scores
+from steps.formats.run_conversations import check_lengths
 from steps.formats.run_result import HeldOutText, Outcome, RunResult, TrainingSize, read_result, write_result
 from steps.formats.token_reader import check_caches
 from steps.formats.tokenizer_files import TOKENIZER_FILES
@@ -54,13 +56,12 @@ def train(config: TrainConfig, control: Control) -> Outcome | Literal["stopped"]
     if control.changed and (earlier := read_result(config.output_path)) and earlier.outcome == "diverged":
         return _update_diverged(config, earlier, control.changed)
     run = _Run(config, control)
+    told: AttemptOutcome = "failed"
     try:
-        outcome = run.loop()
-    except Diverged:
-        outcome = "diverged"
-    run.close()
-    if outcome != "stopped" and jax.process_index() == 0:
-        run.write_result(outcome)
+        outcome = run.to_its_end()
+        told = "preempted" if outcome == "stopped" else outcome
+    finally:
+        run.log.end_tracking(told)
     wait_for_all_hosts()
     return outcome
 
@@ -84,6 +85,7 @@ def _held_out_text(config: TrainConfig) -> HeldOutText:
 class _Run:
     def __init__(self, config: TrainConfig, control: Control) -> None:
         self.config, self.control = config, control
+        warnings = check_lengths(config)
         self.data = TrainingData(config.data, Cut.of(config), config.batch_size, config.seed, config.batch_ramp)
         self.held_out = HeldOutSets(config.data.validation, Cut.of(config), config.eval_sequences)
         self.first_cache, *_ = caches = [*self.data.caches.values(), *self.held_out.caches.values()]
@@ -92,12 +94,13 @@ class _Run:
         for cache in caches if config.model.mask_documents else ():
             check_separators(cache.path)
         control.doing("compiling")
-        self.trainer = trainer_that_fits(config)
+        self.trainer = trainer_that_fits(config, has_conversations=self.data.has_conversations)
         self.local_rows = self.trainer.model.local_rows(config.batch_size)
         if jax.process_index() == 0:
             fused = " and ".join(sorted(self.trainer.model.transformer.kernels.fused))
             print(f"layout: {describe_layout(self.trainer.estimate)}" + (f"; kernels: {fused}" if fused else ""))
-            self._warn_of_long_conversations()
+            for warning in warnings:
+                print(f"warning: {warning}")
 
         self.checkpoints = Checkpoints(
             config.output_path, config.trainer.checkpoints, control.attempt, control.checkpoints, control.commit
@@ -111,10 +114,26 @@ class _Run:
         metrics = without_outdated_scores(start.metrics, control.changed) if control.changed else start.metrics
         if control.changed and start.step == config.steps:
             metrics = self._scored_again(metrics)
-        self.log = MetricsLog(config, metrics, writes=jax.process_index() == 0)
+        tallies = Tallies(**start.tallies or {})
+        if start.step == config.inherited_steps:  # A branch is judged by its own steps.
+            tallies = Tallies(padding=tallies.padding)
         self.cadence = Cadence(config, control.steps_to_keep)
-        self.monitor = Monitor(self.trainer, self.log, control.progress)
+        self.log = MetricsLog(config, metrics, writes=jax.process_index() == 0)
+        self.monitor = Monitor(self.trainer, self.log, tallies, control.progress)
         self.is_tracing = False
+
+    def to_its_end(self) -> Outcome | Literal["stopped"]:
+        """Train, wait until all is saved, and write the result."""
+        try:
+            outcome = self.loop()
+        except Diverged as reason:
+            outcome = "diverged"
+            if jax.process_index() == 0:
+                print(reason)
+        self.close()
+        if outcome != "stopped" and jax.process_index() == 0:
+            self.write_result(outcome)
+        return outcome
 
     def loop(self) -> Outcome | Literal["stopped"]:
         cadence, vote = self.cadence, Vote(self.trainer.model.mesh)
@@ -153,12 +172,13 @@ class _Run:
         folders = [cache.path for cache in self.data.caches.values()] + ([config.branch.run] if config.branch else [])
         if chat := next(filter(None, map(read_chat_format, folders)), None):
             write_chat_format(config.output_path, chat)
+        size = self._size(metrics["step"])
         result = RunResult(
             folder=config.output_path,
             outcome=outcome,
             step=metrics.pop("step"),
             metrics=metrics,
-            size=TrainingSize(**config.figures),
+            size=size,
             seed=config.seed,
             held_out=_held_out_text(config),
             tokenizer_digest=self.first_cache.vocabulary.tokenizer_digest,
@@ -169,11 +189,10 @@ class _Run:
         )
         write_result(result)
 
-    def _warn_of_long_conversations(self) -> None:
-        seq_len = self.config.model.max_seq_len
-        for name, cache in (*self.data.caches.items(), *self.held_out.caches.items()):
-            if cache.conversations and (warning := describe_losses(name, cache.fitted(seq_len).counts, seq_len)):
-                print(f"warning: {warning}")
+    def _size(self, step: int) -> TrainingSize:
+        """Return the size of the whole run, less its padding. If it diverged at `step`, the padding is extrapolated."""
+        size, (places, _) = TrainingSize(**self.config.figures), self.config.spent_by(step)
+        return replace(size, tokens=size.tokens - self.monitor.tallies.padding * size.tokens // places)
 
     def _fetch(self, steps: range) -> tuple[range, Batch]:
         return steps, self.trainer.place_steps(self.data.batch(steps, self.local_rows), len(steps))
@@ -208,7 +227,7 @@ class _Run:
 
     def _save(self, step: int) -> None:
         self.cadence.read_keep_requests()
-        saved = Saved(step, self.state, self.log.text, self.data.drawn(step))
+        saved = Saved(step, self.state, self.log.text, self.data.drawn(step), asdict(self.monitor.tallies))
         self.checkpoints.save(saved, for_good=self.cadence.keeps_for_good(step), requested=self.cadence.requested)
         self.cadence.saved_at = time.monotonic()
         self.monitor.restart_clock()

@@ -9,6 +9,7 @@ from typing import Any
 from infra.storage import store_for
 from infra.storage.schemes import is_remote
 from steps.config.run import TrainConfig
+from steps.config.tracker_protocol import AttemptOutcome
 from steps.core.loop.tracker_feeds import close_feeds, open_feeds
 
 Row = dict[str, Any]
@@ -51,4 +52,6 @@ class MetricsLog:
         self._pool.shutdown()
         if self._writes:
             store_for(self._url).write(self._url, self.text)
-        close_feeds(self._feeds)
+
+    def end_tracking(self, outcome: AttemptOutcome) -> None:
+        close_feeds(self._feeds, outcome)

@@ -11,22 +11,24 @@ import numpy as np
 
 from steps.core.loop.cadence import is_multiple
 from steps.core.loop.metrics_log import MetricsLog, Row
+from steps.core.loop.tallies import Tallies
 from steps.core.loop.trainer import StepMetrics, Trainer
-
-_MOST_SKIPPED_STEPS = 50  # With loss scaling, a run has diverged once more than this many steps in a row overflow.
+from steps.formats.skipped_steps import SKIPPED
 
 
 class Diverged(Exception):
-    """A loss or a weight is not finite. The row that shows it has been logged."""
+    """A loss or a weight is not finite, or too many steps did not train. The row that shows it has been logged."""
 
 
 class Monitor:
     """Reads each dispatch's metrics while the next dispatch runs, so that the devices never wait for the host."""
 
-    def __init__(self, trainer: Trainer, log: MetricsLog, progress: Callable[[int, Row], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, log: MetricsLog, tallies: Tallies, progress: Callable[[int, Row], None]
+    ) -> None:
         self._trainer, self._config, self._log, self._progress = trainer, trainer.config, log, progress
         self._unread: tuple[range, StepMetrics] | None = None
-        self._skipped_steps = 0
+        self.tallies = tallies
         self.restart_clock()
 
     def add(self, steps: range, metrics: StepMetrics) -> None:
@@ -43,17 +45,21 @@ class Monitor:
         return last
 
     def record(self, row: Row, *, always_log: bool = False, weights_are_finite: bool = True) -> None:
-        self._skipped_steps = 0 if math.isfinite(row["grad/norm"]) else self._skipped_steps + 1
-        has_diverged = (
-            not weights_are_finite
-            or not all(math.isfinite(value) for name, value in row.items() if name.endswith("/loss"))
-            or self._skipped_steps > (_MOST_SKIPPED_STEPS if "optim/loss_scale" in row else 0)
-        )
-        if always_log or has_diverged or is_multiple(row["step"], self._config.trainer.log_every):
+        self.tallies.add_step(row["grad/norm"])
+        self.tallies.padding += row.get("data/padding", 0)
+        if skips_overflows := "optim/loss_scale" in row:
+            row[SKIPPED] = self.tallies.skipped
+        checked = [value for name, value in row.items() if name.endswith("/loss")]
+        if not skips_overflows:
+            checked.append(row["grad/norm"])
+        problem = self.tallies.why_untrained(self._config)
+        if not weights_are_finite or not all(map(math.isfinite, checked)):
+            problem = "a loss, a gradient or a weight is not finite"
+        if always_log or problem or is_multiple(row["step"], self._config.trainer.log_every):
             self._log.add(row)
         self._progress(row["step"], row)
-        if has_diverged:
-            raise Diverged
+        if problem:
+            raise Diverged(f"the run has diverged at step {row['step']:,}: {problem}")
 
     def restart_clock(self) -> None:
         """Restart the throughput's clock, so that the time since the last step is not counted."""
@@ -64,17 +70,19 @@ class Monitor:
             return []
         (steps, metrics), self._unread, config = self._unread, None, self._config
         by_step = _split_by_step(metrics, steps)
-        speed = self._speed(steps, time.monotonic() - self._read_at)
+        padding = sum(int(each.losses.padding or 0) for each in by_step)
+        speed = self._speed(steps, padding, time.monotonic() - self._read_at)
         self.restart_clock()
         return [
             _training_row(step, config.optimizer.learning_rate_at(step, config.steps), each) | speed
             for step, each in zip(steps, by_step, strict=True)
         ]
 
-    def _speed(self, steps: range, seconds: float) -> Row:
-        tokens = self._config.sequences_between(steps[0] - 1, steps[-1]) * self._config.model.max_seq_len / seconds
-        flops = 3 * self._config.model.flops_per_token * tokens
-        speed = {"throughput/tokens_per_second": tokens, "throughput/flops_per_second": flops}
+    def _speed(self, steps: range, padding: int, seconds: float) -> Row:
+        """Padding is no token, but it does take FLOPs."""
+        places = self._config.sequences_between(steps[0] - 1, steps[-1]) * self._config.model.max_seq_len / seconds
+        flops = 3 * self._config.model.flops_per_token * places
+        speed = {"throughput/tokens_per_second": places - padding / seconds, "throughput/flops_per_second": flops}
         if peak := self._trainer.peak_flops_per_second:
             speed["throughput/mfu"] = flops / peak
         return speed
@@ -98,6 +106,8 @@ def _training_row(step: int, learning_rate: float, metrics: StepMetrics) -> Row:
     }
     if loss_scale is not None:
         row["optim/loss_scale"] = float(loss_scale)
+    if losses.padding is not None:
+        row["data/padding"] = int(losses.padding)
     if routing := losses.routing:
         row["moe/balance_loss"] = float(routing.balance_loss.sum())
         row["moe/router_z_loss"] = float(routing.z_loss.sum())

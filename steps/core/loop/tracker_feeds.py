@@ -7,11 +7,12 @@ import queue
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from infra.errors import require_format
 from infra.storage import store_for
-from steps.config.tracker_protocol import TrackedRun, Tracker
+from steps.config.tracker_protocol import AttemptOutcome, TrackedRun, Tracker
 
 FORMAT = 1
 _PATIENCE_SECONDS = 120
@@ -22,12 +23,18 @@ class Feed:
 
     def __init__(self, tracker: Tracker, run: TrackedRun, earlier: bytes) -> None:
         self._name, self._lines = type(tracker).__name__, queue.SimpleQueue[bytes | None]()
+        self._outcome: AttemptOutcome | None = None
+        run = replace(run, outcome=lambda: self._outcome)
         self._thread = threading.Thread(target=self._serve, args=(tracker, run, earlier), daemon=True)
         self._thread.start()
 
     def put(self, line: bytes | None) -> None:
         if self._thread.is_alive():
             self._lines.put(line)
+
+    def end(self, outcome: AttemptOutcome) -> None:
+        self._outcome = outcome
+        self.put(None)
 
     def wait(self, deadline: float) -> None:
         self._thread.join(max(deadline - time.monotonic(), 0))
@@ -55,9 +62,9 @@ def open_feeds(trackers: Sequence[Tracker], config: Any, earlier: bytes) -> list
     return [Feed(tracker, run, earlier) for tracker in trackers]
 
 
-def close_feeds(feeds: Sequence[Feed]) -> None:
+def close_feeds(feeds: Sequence[Feed], outcome: AttemptOutcome) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     for feed in feeds:
-        feed.put(None)
+        feed.end(outcome)
     for feed in feeds:
         feed.wait(deadline)

@@ -38,7 +38,8 @@ class Trainer:
     """Lays a run out over devices, and compiles its training step.
 
     Without `estimate`, the planner chooses a layout for `hardware`, which defaults to that of the devices. Without
-    `kernels`, those are used that pass their checks on the devices.
+    `kernels`, those are used that pass their checks on the devices. `has_conversations` says whether any batch may
+    hold conversations.
     """
 
     def __init__(
@@ -50,15 +51,17 @@ class Trainer:
         estimate: Estimate | None = None,
         kernels: KernelSet | None = None,
         watch: Callable[..., Array] = unwatched,
+        has_conversations: bool = False,
     ) -> None:
         devices = devices or jax.devices()
         self.config = config
         self.estimate = estimate or training_layout(config, hardware or hardware_of(devices), len(devices))
         precision, recompute = Precision.parse(config.mp), self.estimate.layout.recompute
-        kernels = kernels or checked_kernels(
-            kernel_uses(config.model, self.estimate.layout.tp), precision.compute, devices
+        uses = kernel_uses(config.model, self.estimate.layout.tp, has_conversations=has_conversations)
+        kernels = kernels or checked_kernels(uses, precision.compute, devices)
+        transformer = Transformer(
+            config.model, precision, kernels, recompute, config.batch_tokens, watch, has_conversations
         )
-        transformer = Transformer(config.model, precision, kernels, recompute, config.batch_tokens, watch)
         self.model = model = ShardedModel.laid_out(transformer, self.estimate, devices)
         chip = identify(devices[0].device_kind)
         self.peak_flops_per_second = chip and chip.flops_per_second * len(devices)

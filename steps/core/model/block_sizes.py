@@ -39,7 +39,16 @@ def measure(config: ModelConfig) -> OwnBlockSizes:
             uncounted = f"its block cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
     kinds = repr([(_class_names(layer.params), by_name(layer.params)) for layer in stacks.layers])
     digest = hashlib.sha256(kinds.encode()).hexdigest()
-    return OwnBlockSizes(weights, guess if uncounted else flops, uncounted, digest, sorted(unused))
+    averages = any(_averages_tokens(strand.first.params, strand.first.config) for strand in stacks.strands)
+    return OwnBlockSizes(weights, guess if uncounted else flops, uncounted, digest, sorted(unused), averages)
+
+
+def _averages_tokens(params: PyTree, config: ModelConfig) -> bool:
+    try:
+        jaxpr = trace_block(params, config, with_padding=True).jaxpr
+    except Exception:  # This is the user's code. Training will show the error in full.
+        return True
+    return any(variable is jaxpr.invars[-1] for equation in jaxpr.eqns for variable in equation.invars)
 
 
 def _class_names(part: Any) -> list[Any]:

@@ -15,6 +15,7 @@ from infra import InputError
 from steps.config.model import ModelConfig
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.model.positions import Rotation
+from steps.core.model.token_weights import TokenWeights
 
 
 class Routing(NamedTuple):
@@ -51,13 +52,17 @@ class Context(NamedTuple):
     report: Report | None = None
     random_keys: Array | None = None  # In training, a key for each sequence.
     kernels: KernelSet = KernelSet("cpu")
+    token_weights: TokenWeights | None = None  # In training on conversations, whose rows end in padding.
 
     def with_window(self, window: int | None) -> "Context":
         """Return a context in which a query sees `window` tokens, counting its own, or with None all of them."""
         return self._replace(attend=partial(self.attend, window=window))
 
     def add_loss(self, name: str, value: Array) -> None:
-        """Add the mean of `value` to the loss. Terms are summed over layers, and logged as `block/loss/NAME`."""
+        """Add the mean of `value` to the loss. Terms are summed over layers, and logged as `block/loss/NAME`.
+
+        Here and in `log`, the mean leaves out padding if the first two axes of `value` are the batch and the sequence.
+        """
         if self.report:
             self.report.losses[name] = self.report.losses.get(name, 0) + self._sum_of_means(value)
 
@@ -92,7 +97,10 @@ class Context(NamedTuple):
         return len(self.rotation[0])
 
     def _sum_of_means(self, value: Array) -> Array:
-        return jnp.mean(jnp.asarray(value, jnp.float32)) * self._sequences
+        value = jnp.asarray(value, jnp.float32)
+        if self.token_weights and value.shape[:2] == self.token_weights.shares.shape:
+            return self.token_weights.sum_of_means(value)
+        return jnp.mean(value) * self._sequences
 
 
 def dropout(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from infra import InputError
 from steps.config.model import ModelConfig
 from steps.config.model_checks import GATED_ACTIVATIONS
 from steps.core.axes import param, sum_over
@@ -16,9 +17,10 @@ from steps.core.kernels.experts import apply_experts
 from steps.core.kernels.saving import as_operand
 from steps.core.model.context import Context, Routing
 from steps.core.model.primitives import Hidden, add_bias, as_rows, linear
-from steps.core.model.routing import choose_experts, routing_losses, weigh_experts
+from steps.core.model.routing import choose_experts, routing_losses, weigh_experts, weighted_routing_losses
 
 _ASSIGNMENTS = "expert assignments"
+_SHORTFALL = "shortfall of expert assignments"
 
 
 class Mlp(eqx.Module):
@@ -76,21 +78,39 @@ class Moe(eqx.Module):
         config, logits = context.config.stock, jnp.matmul(x.astype(jnp.float32), self.router, precision="highest")
         chosen = choose_experts(logits, self.balance_bias, config)
         weights = weigh_experts(logits, chosen, config)
+        if (counted := context.token_weights) and counted.shares.shape != x.shape[:2]:
+            raise InputError(
+                f"to leave out the padding of conversations, the experts need the batch and the sequence, "
+                f"{counted.shares.shape}, as their input's first axes, not {x.shape[:2]}; reshape it"
+            )
         if self.balance_bias is not None:
-            # Whole numbers add up alike in any order, so the sign in `next_state` is the same on any mesh.
-            context.observe(_ASSIGNMENTS, jnp.sum(jax.nn.one_hot(chosen, logits.shape[-1]), axis=(1, 2)))
+            self._observe_load(chosen, context)
         y = self._routed(as_rows(x), as_rows(chosen), as_rows(weights), context).reshape(x.shape)
         if self.shared:
             y += self.shared.partial(x)
-        return sum_over("tensor", y), routing_losses(logits, chosen, config)
+        y = sum_over("tensor", y)
+        if counted:
+            return y, weighted_routing_losses(logits, chosen, counted, config)
+        return y, routing_losses(logits, chosen, config)
 
     def next_state(self, observed: dict[str, Array], config: ModelConfig) -> Self:
         """Raise the bias of each expert with less than an even load, and lower the others (arXiv 2408.15664)."""
         if self.balance_bias is None or not config.balance_bias_rate:
             return self
         even = config.max_seq_len * config.num_experts_per_token / len(self.balance_bias)
-        bias = self.balance_bias + config.balance_bias_rate * jnp.sign(even - observed[_ASSIGNMENTS])
+        shortfall = observed[_SHORTFALL] if _SHORTFALL in observed else even - observed[_ASSIGNMENTS]
+        bias = self.balance_bias + config.balance_bias_rate * jnp.sign(shortfall)
         return eqx.tree_at(lambda moe: moe.balance_bias, self, bias)
+
+    def _observe_load(self, chosen: Array, context: Context) -> None:
+        """Whole numbers add up alike in any order, so the sign in `next_state` is the same on any mesh."""
+        experts = self.router.shape[-1]
+        assigned = jax.nn.one_hot(chosen, experts)
+        if context.token_weights is None:
+            context.observe(_ASSIGNMENTS, jnp.sum(assigned, axis=(1, 2)))
+            return
+        counts = jnp.sum(assigned * (context.token_weights.shares > 0)[..., None, None], axis=(1, 2))
+        context.observe(_SHORTFALL, jnp.sum(counts, axis=1, keepdims=True) - experts * counts)
 
     def _routed(self, x: Array, chosen: Array, weights: Array, context: Context) -> Array:
         """Apply the routed experts. Along the expert axis, each device sees all tokens and runs only its experts."""

@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# In `Batch.segments`, a row's conversations are numbered from the first of these, and what follows them has the second.
+FIRST_CONVERSATION = 2**29
+PADDING = 2**30
+
 
 class Batch(NamedTuple):
     """A batch of sequences. Every field has the shape (batch, seq)."""
 
     tokens: Any
     targets: Any
-    segments: Any  # The index of each token's document within its row.
+    segments: Any  # The number of each token's document or conversation within its row.
     scored: Any  # 1.0 where the target counts towards the loss, and otherwise 0.0.
 
 

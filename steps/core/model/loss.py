@@ -14,6 +14,7 @@ from steps.core.axes import BATCH_AXES, MESH_AXES, sum_copies, sum_over
 from steps.core.kernels.cross_entropy import Head, chunk_size, losses_and_first_choices, token_losses, weighted_loss
 from steps.core.model.context import Report, Routing
 from steps.core.model.inputs import Batch
+from steps.core.model.token_weights import TokenWeights, padding_in, real_tokens
 from steps.core.model.transformer import Transformer, Weights
 from steps.core.model.unit_scaling import loss_factor
 
@@ -23,6 +24,7 @@ class Losses(NamedTuple):
 
     cross_entropy: Float[Array, ""]
     reports: list[Report]  # For each strand of layers, stacked by layer.
+    padding: Int[Array, ""] | None = None  # With conversations, how many places of the global batch are padding.
 
     @property
     def routing(self) -> Routing | None:
@@ -47,6 +49,10 @@ def loss_and_gradients(
     """
     tokens = jnp.maximum(sum_over(BATCH_AXES, jnp.sum(batch.scored)), 1)
     sequences = sum_over(BATCH_AXES, len(batch.tokens))
+    padding = token_share = None
+    if model.has_conversations:
+        padding = sum_over(BATCH_AXES, padding_in(batch))
+        token_share = sequences / jnp.maximum(sum_over(BATCH_AXES, jnp.sum(real_tokens(batch))), 1)
     if model.config.unit_scale:
         loss_scale *= loss_factor(model.config, model.batch_tokens)
 
@@ -55,7 +61,8 @@ def loss_and_gradients(
 
     def objective(weights: Weights, micro: Batch, rows: Array) -> tuple[Array, Losses]:
         random_keys = jax.vmap(jax.random.fold_in, (None, 0))(random_key, rows)
-        hidden, reports = model.hidden(weights, micro.tokens, micro.segments, random_keys)
+        token_weights = None if token_share is None else TokenWeights.of(micro, token_share)
+        hidden, reports = model.hidden(weights, micro.tokens, micro.segments, random_keys, token_weights)
         table, share = model.output_table(weights), micro.scored.ravel() / tokens
         head = _head(model, table, share.size, z_loss_weight)
         total, losses = weighted_loss(
@@ -79,7 +86,7 @@ def loss_and_gradients(
     # A value of a user's block may come from this device's heads alone, so reports are averaged along the tensor axis.
     copies = sequences * lax.axis_size("tensor")
     reports = jax.tree.map(lambda total: total / copies, sum_over(MESH_AXES, losses.reports))
-    return Losses(sum_over(BATCH_AXES, losses.cross_entropy), reports), sum_copies(gradients, model.params)
+    return Losses(sum_over(BATCH_AXES, losses.cross_entropy), reports, padding), sum_copies(gradients, model.params)
 
 
 def _further_terms(reports: list[Report], config: ModelConfig) -> Iterator[Array]:

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from steps.config.model import ModelConfig
 from steps.core.model.context import Routing
+from steps.core.model.token_weights import TokenWeights
 
 Logits = Float[Array, "batch seq experts"]
 Chosen = Int[Array, "batch seq k"]
@@ -46,6 +47,22 @@ def routing_losses(logits: Logits, chosen: Chosen, config: ModelConfig) -> Routi
     probability = jnp.mean(jax.nn.softmax(_log_scores(logits, config)), axis=1)
     z_loss = jnp.mean(jax.nn.logsumexp(logits, axis=-1) ** 2, axis=1)
     return Routing(experts * jnp.sum(load * probability), jnp.sum(z_loss), jnp.sum(load, axis=0))
+
+
+def weighted_routing_losses(logits: Logits, chosen: Chosen, weights: TokenWeights, config: ModelConfig) -> Routing:
+    """Compute the router's losses and load as means over the tokens that are not padding.
+
+    Each conversation, and each row of plain text, has a balance loss of its own. So no figure depends on the packing.
+    """
+    (rows, seq, experts), is_real = logits.shape, weights.shares[..., None] > 0
+    assigned = jnp.mean(jax.nn.one_hot(chosen, experts), axis=2) * is_real
+    own = jnp.arange(rows)[:, None], weights.conversations
+    totals = jnp.zeros((rows, seq, experts)).at[own].add(assigned)[own]
+    own_load = totals / jnp.maximum(jnp.sum(totals, axis=-1, keepdims=True), 1)
+    balance = experts * jnp.sum(own_load * jax.nn.softmax(_log_scores(logits, config)), axis=-1)
+    z_loss = jax.nn.logsumexp(logits, axis=-1) ** 2
+    load = jnp.sum(assigned * weights.shares[..., None], axis=(0, 1))
+    return Routing(weights.sum_of_means(balance), weights.sum_of_means(z_loss), load)
 
 
 def _log_scores(logits: Logits, config: ModelConfig) -> Logits:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from steps.config.mesh import MeshShape
 from steps.core import axes
 from steps.core.axes import Param
 from steps.core.model import loss
-from steps.core.model.inputs import Batch
+from steps.core.model.inputs import FIRST_CONVERSATION, Batch
 from steps.core.model.transformer import Transformer, Weights
 from steps.core.overlap import overlap_options
 from steps.planner.estimate import Estimate
@@ -42,9 +43,10 @@ class ShardedModel:
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.weight_specs: Weights = jax.tree.map(lambda declared: declared.spec, transformer.params)
         self.weights: Weights = jax.tree.map(self._abstract_weight, transformer.params)
-        by_row = self.batch_sharding.spec
-        self._log_probabilities = self.jit(
-            self.on_devices(partial(loss.log_probabilities, transformer), [by_row], by_row)
+        self._log_probabilities = self._scorer(transformer)
+        self._log_probabilities_apart = self._scorer(replace(transformer, has_conversations=True))
+        self._has_conversations = jax.jit(
+            lambda segments: jnp.any(segments >= FIRST_CONVERSATION), out_shardings=self.replicated
         )
         self._weighted_sum = jax.jit(lambda values, weights: jnp.sum(values * weights), out_shardings=self.replicated)
 
@@ -66,6 +68,9 @@ class ShardedModel:
 
     def log_probabilities(self, batch: Batch) -> Float[Array, "batch seq"]:
         """The log-probability of each target, sharded like the batch. It is compiled once for each shape of batch."""
+        is_masked = self.config.mask_documents or self.transformer.has_conversations
+        if not is_masked and self._has_conversations(batch.segments):
+            return self._log_probabilities_apart(self.weights, batch)
         return self._log_probabilities(self.weights, batch)
 
     def nats(self, batch: Batch) -> float:
@@ -108,6 +113,10 @@ class ShardedModel:
         """Compile with all float16 rounding kept. XLA would skip some, and float16 would seem to have more range."""
         exact = {"xla_allow_excess_precision": False} if "float16" in self.transformer.precision else {}
         return jax.jit(function, compiler_options=overlap_options(self.mesh) | exact, **options)
+
+    def _scorer(self, transformer: Transformer) -> Any:
+        by_row = self.batch_sharding.spec
+        return self.jit(self.on_devices(partial(loss.log_probabilities, transformer), [by_row], by_row))
 
     def _abstract_weight(self, declared: Param) -> jax.ShapeDtypeStruct:
         padding = declared.padding(self.padded_vocab)

@@ -22,9 +22,11 @@ from steps.core.kernels.saving import policy_for
 from steps.core.model import unit_scaling
 from steps.core.model.block_trace import trace_block
 from steps.core.model.context import Context, Report, dropout, key_for, unwatched
+from steps.core.model.inputs import FIRST_CONVERSATION
 from steps.core.model.positions import Rotation, positions_in, rotation_at
 from steps.core.model.primitives import Hidden, Norm
 from steps.core.model.stacks import Layer, Stacks
+from steps.core.model.token_weights import TokenWeights
 
 _MOST_LAYERS_UNROLLED = 4
 
@@ -47,6 +49,7 @@ class Transformer:
     recompute: str = "none"  # See `steps.core.kernels.saving`.
     batch_tokens: int = 1  # The number of tokens in a global batch. Unit scaling scales gradients by it.
     watch: Callable[..., Array] = unwatched
+    has_conversations: bool = False  # Whether some rows may hold conversations, which never see each other.
 
     @property
     def platform(self) -> str:
@@ -84,12 +87,15 @@ class Transformer:
         tokens: Int[Array, "batch seq"],
         segments: Int[Array, "batch seq"],
         random_keys: Array | None = None,
+        token_weights: TokenWeights | None = None,
     ) -> tuple[Hidden, list[Report]]:
         """Return the final hidden states, and for each strand of layers what they reported, stacked by layer.
 
         `segments` numbers the documents in each sequence. Dropout needs `random_keys`, one for each sequence.
         """
-        masked = self.config.mask_documents
+        masked = self.config.mask_documents or self.has_conversations
+        if masked and not self.config.mask_documents:
+            segments = jnp.where(segments >= FIRST_CONVERSATION, segments, 0)
         attend_in = partial(self._attention, segments if masked else None, random_keys)
         positions = positions_in(segments if masked else jnp.zeros_like(segments))
         rotations = self.rotations(positions)
@@ -110,6 +116,7 @@ class Transformer:
                     report,
                     random_keys,
                     self.kernels,
+                    token_weights,
                 )
                 x, routing = self.gather_block(block, layer)(x, context)
                 return x, report._replace(routing=routing)

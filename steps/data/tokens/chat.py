@@ -11,6 +11,10 @@ from steps.formats.chat_template import TEMPLATE_FILE, ChatTemplate, Message, co
 from steps.formats.tokenizer_files import TokenizerFiles
 
 
+class Unstated(str):
+    """A default that equals its text, and that can be told from the same text written by a user."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Chat(IdentityConfig):
     """The `format` of a `tokenize_step` whose records are conversations. Only the assistant's replies are scored.
@@ -20,13 +24,14 @@ class Chat(IdentityConfig):
         prompt, completion: The fields of a record that has no messages. Each holds a text, or a list of messages.
         template: A Jinja template, as transformers takes them. By default it is the tokenizer's.
         too_long: What a run does with a conversation that exceeds its sequences: "cut" off its end, or "drop" it.
+            Unless this is stated, a run cuts up to 1% of the conversations, and refuses more.
     """
 
     messages: str = "messages"
     prompt: str = "prompt"
     completion: str = "completion"
     template: str | None = None
-    too_long: str = "cut"
+    too_long: str = Unstated("cut")
 
     def check_config(self) -> None:
         for name in ("messages", "prompt", "completion"):

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,10 @@ from executor import (
     added_field,
     runtime_field,
     this_output_path,
+    unwrap_versioned_value,
 )
 from executor.process.attempt import vouch_for_checksums
+from executor.step import with_fields
 from infra import machine
 from infra.errors import require_int, require_type
 from infra.storage import store_for
@@ -30,7 +32,7 @@ from steps.data.sources.files import File, list_files, split_large, warn_about_s
 from steps.data.sources.records import RecordFile
 from steps.data.sources.source import Corpus, as_corpus
 from steps.data.sources.step_files import COUNTS_FILE
-from steps.data.tokens.chat import Chat, conversation_in, template_for, template_text
+from steps.data.tokens.chat import Chat, Unstated, conversation_in, template_for, template_text
 from steps.data.tokens.tokenizer_steps import as_tokenizer
 from steps.formats.cache_description import (
     FORMAT,
@@ -59,6 +61,7 @@ class TokenizeConfig(IdentityConfig):
     output_path: str = runtime_field(default=this_output_path())
     begin_token: bool = added_field(False)
     format: Chat | None = added_field(None)
+    states_too_long: bool = runtime_field(default=True)  # Runs read this. The cache is the same either way.
 
     def check_config(self) -> None:
         require_type("begin_token", self.begin_token, bool)
@@ -96,6 +99,9 @@ def tokenize_step(
         max_tokens = int(max_tokens)
     tokenizer = as_tokenizer(tokenizer, with_template=isinstance(format, Chat) and format.template is None)
     config = TokenizeConfig(as_corpus(source), tokenizer, max_tokens, workers, begin_token=begin_token, format=format)
+    if isinstance(chat := unwrap_versioned_value(format), Chat) and isinstance(chat.too_long, Unstated):
+        plain = with_fields(format if isinstance(format, Chat) else chat, {"too_long": str(chat.too_long)})
+        config = replace(config, format=plain, states_too_long=False)
     hooks = Hooks(check_config=TokenizeConfig.check_config, check_inputs=_check_inputs)
     return shipped_step(name, _tokenize, config, options, hooks=hooks, variables=hub.VARIABLES)
 

@@ -12,6 +12,8 @@ from executor import InputError
 from executor.graph import Graph
 from steps import Chat, Component, Mixture, Portion, tokenize_step
 from steps.core.loop.batches import Cut, TrainingData, held_out_windows, read_batch
+from steps.formats.cache_description import read_description
+from steps.formats.conversation_counts import count_conversations
 from steps.formats.token_reader import TokenCache
 from tests.support.corpus import documents, packed, write_tokenizer
 from tests.support.project import output
@@ -130,7 +132,7 @@ def test_packing_splits_no_conversation_and_counts_the_long_ones(tokenizer, too_
     ]
     assert sorted(targets for _, targets in found) == sorted(expected)
     assert len({tuple(ids) for ids, _ in found}) == len(found)
-    counts = TokenCache(folder).fitted(64).counts
+    counts = count_conversations(folder, read_description(folder), 64)._asdict()
     assert (counts["dropped"], counts["cut"] + counts["dropped"]) == (
         300 - len(found),
         sum(each[2] for each in whole.values()),

@@ -1,0 +1,35 @@
+"""What a run counts over all of its steps. Checkpoints hold the counts, so that a resume changes none."""
+
+import math
+from dataclasses import dataclass
+
+from steps.config.run import TrainConfig
+from steps.formats.skipped_steps import MOST_SKIPPED_IN_A_ROW, most_skipped_steps
+
+
+@dataclass
+class Tallies:
+    padding: int = 0  # The places in sequences that held no token. Only this count includes inherited steps.
+    skipped: int = 0  # The steps whose gradient was not finite.
+    skipped_in_a_row: int = 0
+    without_gradient: int = 0  # The steps whose gradient was zero.
+
+    def add_step(self, grad_norm: float) -> None:
+        is_skipped = not math.isfinite(grad_norm)
+        self.skipped += is_skipped
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if is_skipped else 0
+        self.without_gradient += grad_norm == 0
+
+    def why_untrained(self, config: TrainConfig) -> str | None:
+        """Return the reason and the remedy, if so many steps did nothing that the run cannot count as trained."""
+        steps, scale = config.steps - config.inherited_steps, config.trainer.loss_scale
+        remedy = "use bfloat16, or lower the learning rate"
+        if scale != "dynamic":
+            remedy = 'lower loss_scale, or set it to "dynamic"'
+        if self.skipped_in_a_row > MOST_SKIPPED_IN_A_ROW:
+            return f"more than {MOST_SKIPPED_IN_A_ROW} steps in a row overflowed and were skipped; {remedy}"
+        if scale is not None and self.skipped > (most := most_skipped_steps(steps, is_dynamic=scale == "dynamic")):
+            return f"{self.skipped:,} of its {steps:,} steps overflowed, and at most {most:,} may be skipped; {remedy}"
+        if self.without_gradient and self.skipped + self.without_gradient == steps:
+            return "no step had a gradient other than zero; with float16, raise loss_scale"
+        return None

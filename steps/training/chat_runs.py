@@ -1,0 +1,61 @@
+"""What follows for a run from the conversations that its experiment declares. No cache is read."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from executor import ExecutorStep, InputError, InputName, unwrap_versioned_value
+from steps.config.mixture import Mixture, Portion
+from steps.config.model import ModelConfig, OwnBlocks
+from steps.config.run import EvalConfig, TrainConfig
+from steps.data.tokens.tokenize import TokenizeConfig
+from steps.formats.run_conversations import trained_tokens
+
+
+def training_version(config: TrainConfig) -> int:
+    """Return 2 for a run in which version 1 let conversations see each other, or let padding count."""
+    config = unwrap_versioned_value(config)
+    if not isinstance(model := config.model, ModelConfig) or not _chat_steps(_trained(config.data)):
+        return 1
+    is_corrected = model.num_experts or not model.mask_documents
+    return 2 if is_corrected or (model.has_own_block and OwnBlocks.measure(model).averages_tokens) else 1
+
+
+def scoring_version(model: ModelConfig, sets: Iterable[Any]) -> int:
+    """Return 2 for held-out scores in which version 1 let conversations see each other."""
+    return 2 if isinstance(model, ModelConfig) and not model.mask_documents and _chat_steps(sets) else 1
+
+
+def with_chat_settings(config: TrainConfig) -> TrainConfig:
+    """Fill in the fields that follow from the run's conversations. A branch's config brings those of its parent."""
+    plain = unwrap_versioned_value(config)
+    validation = getattr(plain.data, "validation", None)
+    held_out = list(validation.values()) if isinstance(validation, Mapping) else []
+    if isinstance(config.eval, EvalConfig):
+        is_corrected = scoring_version(plain.model, held_out) > 1
+        config = replace(config, eval=replace(config.eval, conversations_apart=is_corrected))
+    if not isinstance(plain.may_cut, list | tuple):
+        raise InputError(f"may_cut must be a list of token caches, not {plain.may_cut!r:.80}")
+    stated = [step for step in _chat_steps([*_trained(plain.data), *held_out]) if step.config.states_too_long]
+    given = [each for each in plain.may_cut if not _chat_steps([each])]
+    return replace(config, may_cut=(*stated, *given))
+
+
+def _trained(data: Any) -> list[Any]:
+    if not isinstance(data, Mixture):
+        return []
+    try:
+        data.check_weights()
+    except InputError:  # The plan reports this, with the step's name.
+        return []
+    return list(trained_tokens(data).values())
+
+
+def _chat_steps(sets: Iterable[Any]) -> list[ExecutorStep]:
+    found = []
+    for tokens in unwrap_versioned_value(list(sets)):
+        step = tokens.tokens if isinstance(tokens, Portion) else tokens
+        step = step.step if isinstance(step, InputName) else step
+        if isinstance(config := getattr(step, "config", None), TokenizeConfig) and config.format:
+            found.append(step)
+    return found
