@@ -56,6 +56,6 @@ def _chat_steps(sets: Iterable[Any]) -> list[ExecutorStep]:
     for tokens in unwrap_versioned_value(list(sets)):
         step = tokens.tokens if isinstance(tokens, Portion) else tokens
         step = step.step if isinstance(step, InputName) else step
-        if isinstance(config := getattr(step, "config", None), TokenizeConfig) and config.format:
+        if isinstance(step, ExecutorStep) and isinstance(step.config, TokenizeConfig) and step.config.format:
             found.append(step)
     return found
