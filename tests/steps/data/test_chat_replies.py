@@ -12,9 +12,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from executor import InputError
 from steps import Chat
+from steps.data.sources.source import Corpus
 from steps.data.tokens.chat import conversation_in
 from steps.data.tokens.chat_replies import ReplyFinder
 from steps.data.tokens.chat_shards import _scored_tokens
+from steps.data.tokens.earlier_chats import why_outdated
 from steps.formats.chat_template import ChatTemplate
 from steps.formats.template_sandbox import Sandbox
 from steps.formats.tokenizer_files import TokenizerFiles
@@ -249,6 +251,8 @@ def test_a_template_past_the_limits_of_size_is_refused_in_a_plan(start):
 )
 def test_an_earlier_releases_cache_is_outdated_only_where_it_may_be_wrong(tmp_path, extra, template, problem):
     plain = {"role": "assistant", "content": "a"}
-    (file := tmp_path / "chat.jsonl").write_text("".join(json.dumps({"messages": [each]}) + "\n" for each in (plain, plain | extra)))
+    (file := tmp_path / "chat.jsonl").write_text(
+        "".join(json.dumps({"messages": [each]}) + "\n" for each in (plain, plain | extra))
+    )
     why = why_outdated(Corpus((str(file),)), Chat(template=template), str(tmp_path), str(tmp_path))
     assert problem in why if problem else why is None
