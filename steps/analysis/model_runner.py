@@ -15,9 +15,8 @@ from infra import InputError
 from infra.errors import require_type
 from infra.storage import normalise, store_for
 from infra.storage.schemes import is_remote
-from steps.analysis.tasks.scoring import encode_pairs, score_items
+from steps.analysis.tasks.scoring import chat_template_of, encode_pairs, score_items
 from steps.data.tasks import Item, Task, as_stored, read_items
-from steps.formats.chat_template import ChatTemplate, find_template
 from steps.formats.model_families import read_config
 from steps.formats.model_settings import stop_ids
 from steps.formats.run_result import read_result
@@ -71,7 +70,7 @@ class ModelRunner:
         """Continue a prompt, or reply to messages. Return the new text, and how many tokens it has."""
         stops = stop_ids(self.folder, self._encoder.files.separator)
         if is_chat:
-            template = self._chat_template()
+            template = chat_template_of(self._encoder.files)
             messages = [{"role": "user", "content": _checked("a message", given)}] if isinstance(given, str) else given
             prompt, stops = template.prompt_ids(messages), [*stops, template.stop]
         else:
@@ -81,11 +80,6 @@ class ModelRunner:
         drawn = self._sampler.sample(prompt, tokens, temperature, seed)
         ids = list(itertools.takewhile(lambda token: token not in stops, drawn))
         return self._encoder.decode(prompt + ids).removeprefix(self._encoder.decode(prompt)), len(ids)
-
-    def _chat_template(self) -> ChatTemplate:
-        if not (source := find_template(self._encoder.files)):
-            raise InputError(f"the model in {self.folder} has no chat template; give it a plain prompt (drop --chat)")
-        return ChatTemplate(self._encoder.files, source)
 
     @cached_property
     def _model(self) -> "ShardedModel":

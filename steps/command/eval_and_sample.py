@@ -23,15 +23,15 @@ _MODEL_HELP = "a name on the Hugging Face hub, a folder with such a model, or a 
 def evaluate(arguments: argparse.Namespace, report: Report) -> int:
     if (arguments.file is None) == (arguments.task is None):
         raise InputError("eval takes either a FILE of text or --task FILE; pass one")
-    if arguments.task is None and (arguments.items or arguments.shots):
-        raise InputError("--items and --shots are for a task; pass --task FILE in place of the text")
+    if arguments.task is None and (arguments.items or arguments.shots or arguments.chat):
+        raise InputError("--items, --shots and --chat are for a task; pass --task FILE in place of the text")
     return _evaluate_text(arguments, report) if arguments.task is None else _evaluate_task(arguments, report)
 
 
 def _evaluate_task(arguments: argparse.Namespace, report: Report) -> int:
-    given, shots = arguments.task, arguments.shots
+    given, options = arguments.task, {"shots": arguments.shots, "chat": arguments.chat}
     is_standard = given in STANDARD_TASKS and not os.path.isfile(given)
-    items = items_of(standard_task(given, shots=shots) if is_standard else Task(given, shots=shots))
+    items = items_of(standard_task(given, **options) if is_standard else Task(given, **options))
     model = _load(arguments)
     from steps.core.hosts import keep_freed_memory
 
@@ -80,6 +80,7 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="text, taken as one document; not with --task").required = False
     parser.add_argument("--task", metavar="FILE", help=f"a task's items, or one of {', '.join(STANDARD_TASKS)}")
     parser.add_argument("--shots", type=int, default=0, metavar="N", help="solved examples before each item")
+    parser.add_argument("--chat", action="store_true", help="ask the task through the model's chat template")
     parser.add_argument("--items", action="store_true", help="also give the scores of each item")
 
 

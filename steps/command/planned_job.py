@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import json
 import os
 import re
 import sys
@@ -19,6 +18,7 @@ from steps.config.run import TrainConfig
 from steps.formats.model_families import nearest_model
 from steps.formats.own_model import read_own_model
 from steps.formats.run_result import RunResult, require_result
+from steps.formats.typed_json import parse_object
 from steps.planner import Hardware, Job, Shape
 from steps.planner.run_layout import job_of
 from steps.training.trained_model import RunModel
@@ -107,7 +107,7 @@ def read_model(place: str, overrides: list[str]) -> Described:
         return _from_recipe(place, overrides)
     text = read_text(place)
     try:
-        return _from_json(json.loads(text), os.path.dirname(os.path.abspath(place)))
+        return _from_json(parse_object(text), os.path.dirname(os.path.abspath(place)))
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
     except (ValueError, TypeError, AttributeError, KeyError, ZeroDivisionError) as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 from infra import IdentityConfig, InputError, recorded_field, runtime_field
 from infra.errors import require_choice, require_int, require_number, require_type
+from infra.fields import ADDED
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,14 @@ class Component(IdentityConfig):
 class Mixture(IdentityConfig):
     """Each training sequence comes from one component, in proportion to its weight.
 
-    `changes={1000: {"code": 2.0}}` gives that component a new weight from step 1000 on.
+    `changes={1000: {"code": 2.0}}` gives that component a new weight from step 1000 on. `drops_begin_token=True` lets
+    a run train on text without the begin token that its starting weights expect.
     """
 
     components: Mapping[str, Component]
     changes: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
     validation: Mapping[str, Any] = recorded_field(default_factory=dict)
+    drops_begin_token: bool = runtime_field(default=False, metadata={ADDED: False})
 
     def stages(self) -> dict[int, dict[str, float]]:
         """Return the weights of all components, keyed by the step from which they apply."""
@@ -74,7 +77,7 @@ class Mixture(IdentityConfig):
     def check_weights(self) -> None:
         """Check all but the tokens, which are steps until an experiment is planned."""
         for name, part in vars(self).items():
-            require_type(name, part, Mapping)
+            require_type(name, part, bool if name == "drops_begin_token" else Mapping)
         for name, component in self.components.items():
             if not isinstance(component, Component):
                 raise InputError(f"components[{name!r}] must be a Component(tokens=..., weight=...), not {component!r}")

@@ -38,7 +38,7 @@ def text_mixture(
     """Make a mixture of one source, with its last 5% of tokens held out.
 
     Pass either a `tokenizer`, or a `vocab_size` to train a tokenizer on the source. `begin_token` is passed to
-    `tokenize_step`.
+    `tokenize_step`, and a run whose starting weights expect that token is refused without it.
     """
     if (vocab_size is None) == (tokenizer is None):
         raise InputError("text_mixture takes either a vocab_size, to train a tokenizer, or a tokenizer; pass one")

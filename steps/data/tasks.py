@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from executor import IdentityConfig, InputError, recorded_field
+from executor import IdentityConfig, InputError, added_field, recorded_field
 from executor.identity.functions import module_of
 from executor.identity.modules import is_own
 from infra.errors import require_choice, require_int, require_type, suggest
@@ -47,6 +47,8 @@ class Task(IdentityConfig):
         topic: A field in which an item's examples must equal the item.
         description: Text before the examples. `$name` stands for that field of the item.
         max_items: Score only this many items, from the start.
+        chat: Ask through the model's chat template. The description is the system prompt, each example is a turn,
+            and the answer is the beginning of the reply.
     """
 
     source: Any
@@ -58,12 +60,15 @@ class Task(IdentityConfig):
     topic: str | None = None
     description: str = ""
     max_items: int | None = None
+    chat: bool = added_field(False)
 
 
 class Item(NamedTuple):
     kind: Literal["multiple choice", "choice of contexts", "completion"]
     options: list[tuple[str, str]]  # The context and the continuation of each option.
     gold: int
+    # In a chat, the description and the examples. They are then no part of the contexts.
+    earlier_messages: list[dict[str, str]] | None = None
 
     @property
     def solved(self) -> str:
@@ -79,6 +84,7 @@ def as_stored(task: Task) -> Task:
     require_int("shots", task.shots, minimum=0)
     require_choice("example_order", task.example_order, ["random", "random_with_spare", "first"])
     require_type("description", task.description, str)
+    require_type("chat", task.chat, bool)
     if task.max_items is not None:
         require_int("max_items", task.max_items)
     if task.convert is not None and not callable(task.convert):
@@ -98,6 +104,9 @@ def read_items(task: Task) -> list[Item]:
     for record, item in entries[: task.max_items]:
         examples = _examples_for(item, pools[_topic_of(record, task)], task, chance)
         description = _description_of(record, task)
+        if task.chat:
+            items.append(item._replace(earlier_messages=_as_messages(description, examples)))
+            continue
         opening = description + "".join(f"{example.solved}\n\n" for example in examples)
         items.append(item._replace(options=[(opening + context, ending) for context, ending in item.options]))
     return items
@@ -106,6 +115,14 @@ def read_items(task: Task) -> list[Item]:
 def check_first_item(task: Task, url: str) -> None:
     with _converter_of(task) as convert:
         next(_entries(task, replace(task.source, files=(url,)), convert))
+
+
+def _as_messages(description: str, examples: list[Item]) -> list[dict[str, str]]:
+    messages = [{"role": "system", "content": description}] if description else []
+    for example in examples:
+        question, answer = example.options[example.gold]
+        messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer.removeprefix(" ")}]
+    return messages
 
 
 def _converter_of(task: Task) -> contextlib.AbstractContextManager[_Converter]:

@@ -136,11 +136,6 @@ def damaged(url: str, problem: str) -> InputError:
     return InputError(f"a token cache is damaged: {url} {problem}; restore it, or redo that step with --force")
 
 
-def check_vocabulary(folder: str, ids: int, vocab_size: int) -> None:
-    if ids > vocab_size:
-        raise InputError(f"{folder} has {ids:,} token ids, and the model {vocab_size:,}; raise vocab_size")
-
-
 def check_separators(folder: str) -> None:
     """Check a cache for a model that keeps documents apart."""
     description = read_description(folder)

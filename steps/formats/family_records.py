@@ -83,6 +83,9 @@ class Family:
     defaults: Keys = field(default_factory=lambda: _LLAMA_DEFAULTS)  # What transformers takes for a missing key.
     fixed: Keys = field(default_factory=dict)  # Our fields that have one value in all models of the family.
     only: Keys = field(default_factory=dict)  # Their keys of which our model can follow only one value.
+    further_keys: tuple[str, ...] = ()  # The keys that `read` uses, and that have no default.
+    # The keys that matter only in training, with what transformers takes for a missing one.
+    training_defaults: Keys = field(default_factory=lambda: {"attention_dropout": 0.0})
     activation_key: str = "hidden_act"
     activations: Mapping[str, str] = field(default_factory=lambda: _GATED)
     read: Callable[[Keys], Keys] = lambda given: {}  # Our fields that follow from their keys in other ways.
@@ -264,6 +267,13 @@ _LATENT_DEFAULTS = _LLAMA_DEFAULTS | {
     "v_head_dim": 128,
 }
 _NO_BIAS = {"attention_bias": False}
+_LAYER_TYPES = ("layer_types",)
+_QWEN_KEYS = (*_LAYER_TYPES, "use_sliding_window")
+_QWEN_MOE_KEYS = (*_QWEN_KEYS, "mlp_only_layers", "num_local_experts", "moe_intermediate_size")
+_DEEPSEEK_KEYS = ("moe_layer_freq", "rope_interleave")
+_ROUTER_TRAINING = {"attention_dropout": 0.0, "router_aux_loss_coef": 0.001}
+# The last two keys are from DeepSeek's own code. With them a config asks for a balance loss, per sequence or not.
+_DEEPSEEK_TRAINING = {"attention_dropout": 0.0, "aux_loss_alpha": 0.0, "seq_aux": True}
 
 # A model is exported as the first of these that can represent it.
 FAMILIES = {
@@ -272,6 +282,7 @@ FAMILIES = {
         class_name="Qwen2ForCausalLM",
         defaults=_QWEN_DEFAULTS,
         fixed={"qkv_bias": True},
+        further_keys=_QWEN_KEYS,
         read=_read_qwen,
         write=_write_qwen,
     ),
@@ -279,16 +290,22 @@ FAMILIES = {
         class_name="MistralForCausalLM",
         keys=_LLAMA_KEYS | {"sliding_window": "sliding_window"},
         defaults=_MISTRAL_DEFAULTS,
+        further_keys=_LAYER_TYPES,
         read=_read_mistral,
     ),
     "ministral": Family(
-        class_name="MinistralForCausalLM", defaults=_MISTRAL_DEFAULTS, read=_read_mistral, write=_write_windows
+        class_name="MinistralForCausalLM",
+        defaults=_MISTRAL_DEFAULTS,
+        further_keys=_LAYER_TYPES,
+        read=_read_mistral,
+        write=_write_windows,
     ),
     "qwen3": Family(
         class_name="Qwen3ForCausalLM",
         defaults=_QWEN_DEFAULTS | {"head_dim": 128},
         fixed={"qk_norm": True},
         only=_NO_BIAS,
+        further_keys=_QWEN_KEYS,
         read=_read_qwen,
         write=_write_qwen,
     ),
@@ -298,6 +315,7 @@ FAMILIES = {
         defaults=_MISTRAL_DEFAULTS
         | _MIXTURE_DEFAULTS
         | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
+        training_defaults=_ROUTER_TRAINING | {"router_jitter_noise": 0.0},
         write=lambda config: {"intermediate_size": config.expert_size},
         lacks=_no_experts,
         tensors=_LLAMA_TENSORS
@@ -316,6 +334,8 @@ FAMILIES = {
         | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
         fixed={"qk_norm": True},
         only=_NO_BIAS,
+        further_keys=_QWEN_MOE_KEYS,
+        training_defaults=_ROUTER_TRAINING,
         read=_read_qwen_moe,
         write=_write_qwen_moe,
     ),
@@ -330,7 +350,8 @@ FAMILIES = {
         defaults=_LLAMA_DEFAULTS
         | _MIXTURE_DEFAULTS
         | {"shared_intermediate_size": 0, "embedding_multiplier": 1.0, "attention_multiplier": 1.0},
-        only=_NO_BIAS | {"residual_multiplier": 1.0, "logits_scaling": 1.0},
+        only=_NO_BIAS | {"residual_multiplier": 1.0, "logits_scaling": 1.0, "position_embedding_type": "rope"},
+        training_defaults=_ROUTER_TRAINING,
         write=lambda config: {
             "intermediate_size": config.expert_size,
             "attention_multiplier": config.attention_scale or config.head_size**-0.5,
@@ -381,6 +402,7 @@ FAMILIES = {
         fixed={"norm_placement": "sandwich", "qk_norm": True, "zero_centered_gains": True},
         only=_NO_BIAS
         | {"final_logit_softcapping": None, "attn_logit_softcapping": None, "use_bidirectional_attention": False},
+        further_keys=_LAYER_TYPES,
         activation_key="hidden_activation",
         read=_read_gemma,
         write=_write_gemma,
@@ -409,7 +431,9 @@ FAMILIES = {
             "n_group": 8,
             "topk_group": 4,
         },
-        only=_NO_BIAS,
+        only=_NO_BIAS | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+        further_keys=_DEEPSEEK_KEYS,
+        training_defaults=_DEEPSEEK_TRAINING,
         read=_read_deepseek_v3,
         write=_write_deepseek,
         lacks=lambda config: ["groups of one expert"] * (config.num_experts == config.num_expert_groups),
@@ -450,6 +474,7 @@ FAMILIES = {
         },
         fixed={"norm": "layer", "bias": True, "qkv_bias": True, "output_bias": False},
         only={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+        training_defaults={"attn_pdrop": 0.1, "embd_pdrop": 0.1},
         activation_key="activation_function",
         activations=_UNGATED,
         read=lambda given: {
@@ -491,6 +516,12 @@ FAMILIES = {
         class_name=None,
         defaults=_LATENT_DEFAULTS
         | {"n_routed_experts": 64, "n_shared_experts": 2, "first_k_dense_replace": 0, "norm_topk_prob": False},
+        further_keys=(
+            *_DEEPSEEK_KEYS,
+            *("moe_intermediate_size", "num_experts_per_tok", "n_group", "topk_group", "topk_method"),
+            *("routed_scaling_factor", "scoring_func"),
+        ),
+        training_defaults=_DEEPSEEK_TRAINING,
         read=_read_deepseek_v2,
     ),
     "qwen2_moe": Family(  # Its shared expert also has a gate of one output, which is not counted.
@@ -498,6 +529,8 @@ FAMILIES = {
         keys=_LLAMA_KEYS | {"shared_expert_intermediate_size": "shared_expert_intermediate_dim"},
         defaults=_QWEN_MOE_DEFAULTS | {"num_key_value_heads": 16, "num_experts": 60, "num_experts_per_tok": 4},
         fixed={"qkv_bias": True},
+        further_keys=(*_QWEN_MOE_KEYS, "qkv_bias"),
+        training_defaults=_ROUTER_TRAINING,
         read=_read_qwen_moe,
     ),
 }

@@ -1,14 +1,16 @@
 """Convert between Hugging Face's config.json and `ModelConfig`, by the records in `family_records`."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Collection, Iterator
 from dataclasses import MISSING, asdict, fields, replace
 from typing import Any
 
 from infra import InputError
-from infra.errors import require_int
+from infra.errors import require_int, require_number
 from steps.config.model import ModelConfig
 from steps.config.positions import LinearScaling, Llama3Scaling, YarnScaling
 from steps.config.structure import changeable_fields, differences_in_structure
+from steps.formats.config_keys import check_keys
 from steps.formats.family_records import FAMILIES, Family, Keys
 from steps.formats.tokenizer_files import read_json
 
@@ -19,20 +21,50 @@ _REQUIRED_SIZES = [field.name for field in fields(ModelConfig) if field.default 
 
 
 def read_config(folder: str) -> ModelConfig:
-    """The model that `folder/config.json` describes."""
-    return read_family_and_config(folder)[1]
+    """Return the model that `folder/config.json` describes, for scoring and sampling."""
+    with _config_in(folder) as given:
+        return _fully_read(given)
+
+
+def read_training_config(folder: str, changes: Keys, ignored: Collection[str]) -> ModelConfig:
+    """Return the model with its dropout and its router's losses, and then with the user's `changes`."""
+    with _config_in(folder) as given:
+        config, family = _fully_read(given, ignored), FAMILIES[given["model_type"]]
+        stated = {key: given[key] for key in family.training_defaults if given.get(key) is not None}
+        keys = family.training_defaults | stated
+        for key, value in _lacking_in_training(keys, config, changes):
+            if key not in ignored:
+                raise InputError(
+                    f"Stepstone cannot train with {key}={keys[key]!r}, only with {value!r}; "
+                    f"to train so, pass ignore=[{key!r}]"
+                )
+        return replace(config, **_read_training(keys, config) | changes)
 
 
 def read_family_and_config(folder: str) -> tuple[Family, ModelConfig]:
+    """Unknown keys pass here, since this serves a caller who has a `ModelConfig` already."""
+    with _config_in(folder) as given:
+        config = from_huggingface(given)
+        return FAMILIES[given["model_type"]], config
+
+
+@contextlib.contextmanager
+def _config_in(folder: str) -> Iterator[Keys]:
+    """Give the keys of a folder's config.json, and name that file in any error."""
     if (given := read_json(url := f"{folder}/config.json")) is None:
         raise InputError(f"{folder} has no config.json; name a Hugging Face model or a finished run")
     try:
-        config = from_huggingface(given)
+        yield given
     except InputError as error:
         raise InputError(f"{url}: {error}") from None
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{url} is not a model's config: {error}") from None
-    return FAMILIES[given["model_type"]], config
+
+
+def _fully_read(given: Keys, ignored: Collection[str] = ()) -> ModelConfig:
+    if given.get("model_type") in _LOADABLE:
+        check_keys(FAMILIES[given["model_type"]], given, ignored)
+    return from_huggingface(given)
 
 
 def check_weights_suit(folder: str, config: ModelConfig) -> Family:
@@ -69,6 +101,7 @@ def nearest_model(given: Keys) -> ModelConfig:
             f"the planner does not know model_type {name!r}; it knows {', '.join(FAMILIES)}, "
             "and any model that you write as a ModelConfig"
         )
+    check_keys(FAMILIES[name], given, ignored=["attention_bias", "mlp_bias"])
     config = _read(FAMILIES[name], given)
     config.check_config()
     has_biases = name == "llama" and given.get("attention_bias") and given.get("mlp_bias")
@@ -118,7 +151,45 @@ def _write(name: str, config: ModelConfig) -> Keys:
     }
     floats = {theirs for theirs, ours in family.keys.items() if ModelConfig.__annotations__[ours] is float}
     written |= {key: float(written[key]) for key in floats}  # transformers checks the types of its keys.
+    written |= _write_training(family, config)
     return written | (_write_rope(config) if "rope_theta" in family.defaults else {}) | family.write(config)
+
+
+def _read_training(keys: Keys, config: ModelConfig) -> Keys:
+    for key in keys.keys() - {"seq_aux"}:
+        require_number(key, keys[key])
+    values = {"attention_dropout": float(keys.get("attention_dropout", keys.get("attn_pdrop", 0)))}
+    if config.num_experts:
+        weight = keys.get("aux_loss_alpha", keys.get("router_aux_loss_coef", 0) * _balance_factor(config))
+        values |= {"balance_loss_weight": round(float(weight), 15), "router_z_loss_weight": 0.0}
+    return values
+
+
+def _write_training(family: Family, config: ModelConfig) -> Keys:
+    values = {"attention_dropout": float(config.attention_dropout)}
+    if config.num_experts:
+        values["router_aux_loss_coef"] = round(config.balance_loss_weight / _balance_factor(config), 12)
+        values["aux_loss_alpha"] = float(config.balance_loss_weight)
+    return {key: value for key, value in values.items() if key in family.training_defaults}
+
+
+def _balance_factor(config: ModelConfig) -> float:
+    """Return the ratio of transformers' balance loss to ours.
+
+    Theirs is a mean over layers, and is k for even routing to k experts. Ours is a sum over layers, of 1 for each.
+    """
+    layers = sum(bool(config.at_layer(layer).num_experts) for layer in range(config.num_layers))
+    return config.num_experts_per_token / max(layers, 1)
+
+
+def _lacking_in_training(keys: Keys, config: ModelConfig, changes: Keys) -> Iterator[tuple[str, Any]]:
+    """Yield each key that training cannot follow and that the `changes` leave open, with the value that it can."""
+    if keys.get("router_jitter_noise"):
+        yield "router_jitter_noise", 0.0
+    if keys.get("embd_pdrop", config.dropout) != config.dropout and "dropout" not in changes:
+        yield "embd_pdrop", config.dropout
+    if keys.get("aux_loss_alpha") and not keys["seq_aux"] and "balance_loss_weight" not in changes:
+        yield "seq_aux", True
 
 
 def _rope_keys(given: Keys) -> tuple[Keys, str]:
@@ -137,6 +208,8 @@ def _read_rope(given: Keys) -> Keys:
     (rope, kind), scaling = _rope_keys(given), None
     if cls := _SCALINGS.get(kind):
         rope = {_ORIGINAL_LENGTH: given["max_position_embeddings"]} | rope
+        if kind == "yarn" and rope["factor"] is None:  # transformers then takes the ratio of the two lengths.
+            rope["factor"] = given["max_position_embeddings"] / rope[_ORIGINAL_LENGTH]
         values: Keys = {"factor": float(rope["factor"])}
         for field in fields(cls):
             if field.name == "original_max_seq_len":

@@ -18,8 +18,6 @@ from steps.formats.tokenizer_files import TOKENIZER_FILES, TokenizerFiles, read_
 _CONFIGS = ("config.json", "generation_config.json")
 _CHAT_TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 _OTHER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "tokenizer.model*")
-# These have no bearing on what a model computes, and Stepstone's training does not follow them.
-_FOR_FURTHER_TRAINING = ("attention_dropout", "attn_pdrop", "router_aux_loss_coef", "router_jitter_noise")
 SMALL_FILES = (*_CONFIGS, *TOKENIZER_FILES, *_CHAT_TEMPLATES, *_OTHER_TOKENIZER_FILES)
 
 
@@ -34,6 +32,12 @@ def stop_ids(folder: str, separator: int | None) -> list[int]:
     return [index for config in configs for index in _joined((config or {}).get("eos_token_id"), own)]
 
 
+def generation_settings(folder: str) -> dict[str, Any]:
+    """Return the generation settings of a model, or those that a run keeps of the model that it started from."""
+    urls = [f"{place}/{name}" for place in (folder, f"{folder}/{INITIAL_MODEL}") for name in reversed(_CONFIGS)]
+    return next((found for url in urls if (found := read_json(url)) is not None), {})
+
+
 def exported_config(
     run: str, model: ModelConfig, tokenizer: TokenizerFiles | None, begin: Sequence[int]
 ) -> dict[str, Any]:
@@ -44,8 +48,6 @@ def exported_config(
         model = replace(model, max_seq_len=max(before.max_seq_len, model.max_seq_len))
     ids = {key: value for key, value in initial.items() if key.endswith("_token_id")}
     about = to_huggingface(model, initial.get("model_type"))
-    if about["model_type"] == initial.get("model_type"):
-        about |= {key: initial[key] for key in _FOR_FURTHER_TRAINING if key in initial}
     # Without a value, transformers would take the family's own padding id, and never train that token.
     return about | _token_ids(run, {"pad_token_id": None} | ids, tokenizer, begin)
 

@@ -42,12 +42,44 @@ class TextEncoder:
         """Encode texts on several threads. The `ids` of each result hold the text alone."""
         return self._encoder.encode_batch_fast(texts, add_special_tokens=False)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._decoder.decode(ids)
+    def encode_after(self, context: Sequence[int], text: str) -> list[int]:
+        """Return ids that spell `text` after the ids of `context`, without the space that may open a document."""
+        ids, before = self._inner_encoder.encode(text, add_special_tokens=False).ids, self.decode(context[-8:])
+        expected = self.decode(self.encode_pieces([before + text])[0].ids)
+        if not ids or self.decode([*context[-8:], *ids]).strip() != expected.strip():
+            raise InputError(
+                f"the tokenizer cannot spell {text!r:.60} apart from {before!r}, so it has no score; "
+                "end the context where a word ends"
+            )
+        return ids
+
+    def decode(self, ids: Sequence[int], *, with_special: bool = False) -> str:
+        if not with_special:  # The library knows only the special tokens that tokenizer.json marks.
+            ids = [index for index in ids if self.files.tokens.get(index) not in self.files.special_tokens]
+        return self._decoder.decode(ids, skip_special_tokens=not with_special)
+
+    @cached_property
+    def _inner_encoder(self) -> "Tokenizer":
+        parts = {part: _without_prefix(self.files.pipeline.get(part)) for part in ("normalizer", "pre_tokenizer")}
+        return self.files.load(_hide_special_tokens(self.files) | parts)
 
     @cached_property
     def _decoder(self) -> "Tokenizer":
         return self.files.load()
+
+
+def _without_prefix(part: Any) -> Any:
+    """Return a normalizer or a pre-tokenizer that puts nothing before a text."""
+    if isinstance(part, list):
+        return [_without_prefix(each) for each in part]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    part = {key: _without_prefix(value) for key, value in part.items()}
+    if part.get("type") == "Metaspace":
+        return {key: value for key, value in part.items() if key != "add_prefix_space"} | {"prepend_scheme": "never"}
+    return part | {"add_prefix_space": False} if part.get("type") == "ByteLevel" else part
 
 
 def _hide_special_tokens(files: TokenizerFiles) -> dict[str, Any]:

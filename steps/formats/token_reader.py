@@ -17,12 +17,12 @@ from steps.formats.cache_description import (
     CORRECTIONS,
     MARKS,
     block_checksums,
-    check_vocabulary,
     damaged,
     read_description,
 )
 from steps.formats.conversations import Conversations, Fitted, fit, pack
 from steps.formats.megatron_index import MegatronIndex
+from steps.formats.text_rules import check_vocabulary
 
 _REMEMBERED_FILES = 1024  # How many files' checksums stay in memory. Those of one file take up to 8 KiB.
 _REMEMBERED_CORRECTIONS = 64
@@ -123,8 +123,20 @@ class TokenCache:
 def check_caches(caches: Sequence[TokenCache], vocab_size: int, tokenizer_digest: str | None) -> None:
     for cache in caches:
         check_vocabulary(cache.path, cache.vocabulary.size, vocab_size)
+        if cache.conversations is not None and cache.vocabulary.size > vocab_size:
+            _check_ids(cache, vocab_size)
         if cache.vocabulary.tokenizer_digest != tokenizer_digest:
             raise InputError(
                 f"{cache.path} was made by another tokenizer than the run's other data or its weights; "
                 "use one for all, such as tokenizer=the_earlier_run"
+            )
+
+
+def _check_ids(cache: TokenCache, vocab_size: int) -> None:
+    """A conversation can spell any special token, also one for which the model has no row."""
+    for start in range(0, len(cache), 2**22):
+        if (highest := int(cache.read(start, start + 2**22).max())) >= vocab_size:
+            raise InputError(
+                f"{cache.path} holds the special token {highest:,}, and the model has {vocab_size:,} ids; "
+                "take that token out of the conversations, or raise vocab_size"
             )

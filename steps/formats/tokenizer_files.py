@@ -13,6 +13,7 @@ from infra import InputError
 from infra.storage import store_for
 from infra.text import decode_text
 from steps.formats.cache_description import Vocabulary
+from steps.formats.typed_json import parse_object, too_deep
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -157,8 +158,15 @@ def read_json(url: str) -> dict[str, Any] | None:
     """Read one of the JSON files in a model's folder. Return None if it is missing."""
     if (data := store_for(url).read(url)) is None:
         return None
+    text = decode_text(data, url)
     try:
-        content = json.loads(decode_text(data, url))
+        # People edit these two by hand. The other files are large, and programs write them.
+        is_typed = url.endswith(("/config.json", "/generation_config.json"))
+        content = parse_object(text) if is_typed else json.loads(text)
+    except InputError as error:
+        raise InputError(f"{url}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{url}: {too_deep()}") from None
     except json.JSONDecodeError as error:
         raise InputError(f"{url} cannot be read as JSON ({error}); fix it, or save it again") from None
     if not isinstance(content, dict):

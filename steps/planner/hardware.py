@@ -2,13 +2,14 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, fields, replace
-from typing import NamedTuple
+from dataclasses import MISSING, asdict, dataclass, fields, replace
+from typing import Any, NamedTuple
 
 from infra import IdentityConfig, InputError, added_field, machine
-from infra.errors import require_choice, require_format, require_int, require_number, suggest
+from infra.errors import require_choice, require_format, require_int, require_number, require_type, suggest
 from infra.hardware import ACCELERATORS, TPU_SLICES, Accelerator
 from infra.text import read_text
+from steps.formats.typed_json import parse_object
 
 FORMAT = 1
 GIB = 2**30
@@ -170,27 +171,40 @@ def _read(file: str) -> Hardware:
     """Read a hardware file. With "like": NAME, it need only give what differs from that entry of the catalogue."""
     text = read_text(file)
     try:
-        given = json.loads(text)
-        require_format("it", given.pop("format", FORMAT), FORMAT)
+        given = parse_object(text)
+        require_int("format", found := given.pop("format", FORMAT))
+        require_format("it", found, FORMAT)
         if like := given.pop("like", None):
             require_choice("like", str(like).lower(), CATALOGUE)
         for key in given:
             require_choice("a key", key, [field.name for field in fields(Hardware)])
         if "links" in given:
-            given["links"] = tuple(sorted(Link(**link) for link in given["links"]))
+            require_type("links", given["links"], list)
+            given["links"] = tuple(sorted(map(_link_of, given["links"])))
         given.setdefault("name", os.path.splitext(os.path.basename(file))[0])
+        missing = [each.name for each in fields(Hardware) if each.default is MISSING and each.name not in given]
+        if missing and not like:
+            raise InputError(f'the key {missing[0]} is missing; add it, or take the rest from "like": NAME')
         hardware = replace(CATALOGUE[like.lower()], **given) if like else Hardware(**given)
         _check(hardware)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
-    except (ValueError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{file} does not describe hardware ({error}); `stepstone calibrate` writes an example"
-        ) from None
     return hardware
 
 
+def _link_of(given: Any) -> Link:
+    require_type("each of the links", given, dict)
+    for key in given:
+        require_choice("a link's key", key, Link._fields)
+    for key in Link._fields:
+        if key not in given:
+            raise InputError(f"a link lacks the key {key}; add it")
+        require_number(f"a link's {key}", given[key])
+    return Link(**given)
+
+
 def _check(hardware: Hardware) -> None:
+    require_type("name", hardware.name, str)
     require_choice("kind", hardware.kind, ["cpu", "gpu", "tpu"])
     require_int("the number of links", len(hardware.links))
     require_int("torus_axes", hardware.torus_axes, minimum=0)

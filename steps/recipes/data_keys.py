@@ -44,7 +44,8 @@ def data_of(settings: Settings, tokenizer: dict[str, Any]) -> tuple[Mixture, dic
         train, valid, test = (_blend(settings, tokenizer, settings[name] or []) for name in _BY_SPLIT)
     held_out = [_held_out(settings, part, purpose) for part, purpose in ((valid, "validation"), (test, "test"))]
     components = {name: Component(tokens=tokens, weight=weight) for name, (tokens, weight) in train.items()}
-    return Mixture(components=components, validation=held_out[0]), held_out[1]
+    mixture = Mixture(components=components, validation=held_out[0], drops_begin_token=settings["drops_begin_token"])
+    return mixture, held_out[1]
 
 
 def _held_out(settings: Settings, blend: dict[str, tuple[Any, float]], purpose: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Megatron's arguments that have no effect on the result, by reason. A `*` stands for a whole family of them."""
 
+from collections import Counter
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
@@ -129,7 +130,6 @@ _BY_SWITCH = {
 }
 _REASONS = {name: reason for reason, names in _BY_REASON.items() for name in names.split()}
 _REASONS |= {name: f"it matters only with {switch}" for switch, names in _BY_SWITCH.items() for name in names.split()}
-_MISSPELLING = 0.94  # About one wrong letter.
 IDLE_NAMES = [name for name in _REASONS if "*" not in name]
 
 
@@ -138,6 +138,15 @@ def why_idle(name: str) -> str | None:
         return None
     if name in _REASONS:
         return _REASONS[name]
-    if get_close_matches(name, [*HONOURED, *UNSUPPORTED], cutoff=_MISSPELLING):  # A `*` must not hide a typo.
+    if _is_misspelt(name):  # A `*` must not hide a typo.
         return None
     return next((why for pattern, why in _REASONS.items() if fnmatchcase(name, pattern)), None)
+
+
+def _is_misspelt(name: str) -> bool:
+    """Tell whether a name is about one slip from a key that matters: a letter is wrong, or two have changed places."""
+    letters = Counter(name)
+    return bool(get_close_matches(name, [*HONOURED, *UNSUPPORTED], cutoff=0.94)) or any(
+        max((letters - Counter(key)).total(), (Counter(key) - letters).total()) <= 1
+        for key in get_close_matches(name, [*HONOURED, *UNSUPPORTED], cutoff=0.85)
+    )

@@ -114,6 +114,7 @@ HONOURED: dict[str, tuple[type, Any]] = {
     "valid_data_path": (list, None),
     "test_data_path": (list, None),
     "data_revision": (str, None),  # Stepstone's own key: the revision label of data under gs://.
+    "drops_begin_token": (bool, False),  # Stepstone's own key too, as in `Mixture`.
     "split": (list, ["969", "30", "1"]),
     "reset_attention_mask": (bool, False),
     "reset_position_ids": (bool, False),

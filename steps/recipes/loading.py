@@ -14,8 +14,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from infra import InputError
 from infra.text import read_text
+from steps.formats.typed_json import too_deep
+from steps.recipes.yaml_checks import checked_yaml
 
 OVERRIDE = re.compile(r"\+{0,2}(\w[\w.-]*)=(.*)", re.DOTALL)
+MAX_VALUES = 1_000_000  # In one file, with its aliases expanded.
 DROPS_NOTHING = "the recipe has no such key to drop"
 _SECTIONS = ("system", "model", "data")
 _LAUNCHER = ("experiment", "action", "hydra")
@@ -40,11 +43,16 @@ class Key:
         return _leaf(self.key)
 
 
-def load(file: str, overrides: Sequence[str]) -> tuple[str, list[Key], list[str]]:
-    """Return the recipe's name, its keys and warnings. An override replaces every key of its name, in any section."""
-    given = dict(map(_parse_override, overrides))
-    warnings: list[str] = []
-    name, tree = _compose(file, given, warnings)
+def load(file: str, overrides: Sequence[str]) -> tuple[str, list[Key]]:
+    """Return the recipe's name and its keys. An override replaces every key of its name, in any section."""
+    try:
+        return _load(file, dict(map(_parse_override, overrides)))
+    except RecursionError:  # Aliases, references and overrides can nest too.
+        raise InputError(f"{file}: {too_deep()}") from None
+
+
+def _load(file: str, given: dict[str, Any]) -> tuple[str, list[Key]]:
+    name, tree = _compose(file, given)
     used = set(re.findall(r"\$\{(?:oc\.select:)?([\w.]+)", str(tree)))
     extra: dict[str, Any] = {}
     try:
@@ -70,7 +78,7 @@ def load(file: str, overrides: Sequence[str]) -> tuple[str, list[Key], list[str]
         each.key = each.key.removeprefix("train.")
     if not any(each.name == "entrypoint" for each in keys):
         keys += _refusals_of_parent(file)
-    return name, keys, warnings
+    return name, keys
 
 
 def _trains_decoders(program: object) -> bool:
@@ -82,7 +90,7 @@ def _refusals_of_parent(file: str) -> list[Key]:
     folder = os.path.dirname(os.path.abspath(file))
     if os.path.basename(folder) == "train":
         with contextlib.suppress(InputError, KeyError, TypeError):  # A parent that names no program refuses nothing.
-            program = _read(f"{folder}.yaml", [])["experiment"]["task"]["entrypoint"]
+            program = _read(f"{folder}.yaml")["experiment"]["task"]["entrypoint"]
             if not _trains_decoders(program):
                 note = f"{folder}.yaml runs this recipe with {program}, which does not train GPT-style transformers"
                 return [
@@ -115,9 +123,9 @@ def _override(tree: dict[str, Any], extra: dict[str, Any], key: str, value: Any,
         extra[key] = value
 
 
-def _compose(file: str, given: dict[str, Any], warnings: list[str]) -> tuple[str, dict[str, Any]]:
+def _compose(file: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Merge a file with its defaults as Hydra would: `defaults: [train: NAME]` puts train/NAME.yaml under `train`."""
-    own, name = _read(file, warnings), _stem(file)
+    own, name = _read(file), _stem(file)
     if "defaults" not in own:
         return name, own
     defaults, layers = own.pop("defaults"), []
@@ -128,25 +136,33 @@ def _compose(file: str, given: dict[str, Any], warnings: list[str]) -> tuple[str
             layers.append(own)
         elif isinstance(item, dict) and list(item) == ["train"]:
             name = str(given.pop("train", item["train"])).removesuffix(".yaml")
-            layers.append({"train": _read(os.path.join(os.path.dirname(file), "train", f"{name}.yaml"), warnings)})
+            layers.append({"train": _read(os.path.join(os.path.dirname(file), "train", f"{name}.yaml"))})
         else:
             raise InputError(f"{file}: defaults may hold _self_ and train: NAME, not {item!r}; merge that in by hand")
     return name, OmegaConf.to_container(OmegaConf.merge(*layers))  # type: ignore[return-value]
 
 
-def _read(file: str, warnings: list[str]) -> dict[str, Any]:
+def _read(file: str) -> dict[str, Any]:
     # FlagScale writes a placeholder as ${name:??}, and one with a default as ${name:value}.
     text = re.sub(r"\$\{(\w+):\?+\}", r"${\1}", read_text(file))
     text = re.sub(r"\$\{(\w+):([\w./-]+)\}", r"${oc.select:\1,\2}", text)
     text = re.sub(r"\$\{(\w+):([^{}]*)\}", r"${oc.select:\1,'\2'}", text)
     try:
-        if (document := yaml.compose(text)) and (repeated := list(_drop_repeated_keys(document, set()))):
-            warnings += [f"{file} has {name} twice in one section, and the last one counts" for name in repeated]
-            text = yaml.serialize(document)
-        tree: Any = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+        loaded = OmegaConf.load(io.StringIO(checked_yaml(text)), max_yaml_expanded_nodes=MAX_VALUES)
+        tree: Any = OmegaConf.to_container(loaded)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{file}, line {line}: {error.problem}; fix the YAML") from None
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and so may meet its own limit first.
+            raise InputError(f"{file}: {too_deep()}") from None
+        if "expan" in str(error.problem):  # OmegaConf's own advice is about options that a user cannot reach here.
+            raise InputError(
+                f"{file} is past the limit of {MAX_VALUES:,} values, or its aliases make it 100 times as long; "
+                "shorten it"
+            ) from None
+        begun = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise InputError(f"{file}, line {line}: {error.problem}{begun}; fix the YAML") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         raise InputError(f"{file} is not a recipe: {str(error).splitlines()[0]}") from None
     if not isinstance(tree, dict) or not tree.keys() & {*_SECTIONS, "defaults", "train"}:
@@ -154,17 +170,6 @@ def _read(file: str, warnings: list[str]) -> dict[str, Any]:
             f"{file} is not a recipe, since it has none of the sections {', '.join(_SECTIONS)} or defaults"
         )
     return tree
-
-
-def _drop_repeated_keys(node: yaml.Node, visited: set[int]) -> Iterator[str]:
-    """Keep the last of each key, since OmegaConf refuses the others. Yield the names of those."""
-    if isinstance(node, yaml.MappingNode) and id(node) not in visited:
-        visited.add(id(node))
-        last = {str(key.value): (key, value) for key, value in node.value}
-        yield from (key.value for key, _ in node.value if last[str(key.value)][0] is not key)
-        node.value = list(last.values())
-        for _, value in node.value:
-            yield from _drop_repeated_keys(value, visited)
 
 
 def _parse_override(text: str) -> tuple[str, Any]:

@@ -1,6 +1,7 @@
 """Describe a recipe, or turn it into steps."""
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from steps.recipes.tokenizer_keys import RecipeTokenizer
 from steps.recipes.tracker_keys import trackers_of, uses_tensorboard
 from steps.training.train_step import train_step
 
+_SIGNS_OF_WEIGHTS = ("finetune", "exit_on_missing_checkpoint", "no_load_optim", "no_load_rng")
 _CONVERSION_ADVICE = "convert it to Hugging Face's format, as Megatron Bridge does, and name that folder here"
 
 
@@ -36,9 +38,14 @@ class Recipe:
         self.steps = steps_of(settings, self.batch_size, self.ramp)
         self.optimizer = optimizer_of(settings, self.batch_size, self.ramp) if self.batch_size and self.steps else None
         self.trackers = trackers_of(settings)
+        self._empty_load: str | None = None
         if loaded := self._weights_in("load"):
             settings.ignore("load gives the weights", "pretrained_checkpoint")
         self.initial_weights = loaded or self._weights_in("pretrained_checkpoint")
+        if not self.initial_weights:
+            self._check_fresh_start()
+        elif self._empty_load:
+            settings.ignore("there is nothing there, so pretrained_checkpoint gives the weights", "load")
         check_data_keys(settings)
         if settings["bf16"] and settings["fp16"]:
             settings.errors.append("bf16 and fp16 are both on; turn one off")
@@ -152,6 +159,26 @@ class Recipe:
             remat=True if settings["recompute_granularity"] == "full" else None,
         )
 
+    def _check_fresh_start(self) -> None:
+        """Refuse to start from random weights if the recipe shows that it expects others.
+
+        A recipe for pre-training may `load` from where it will `save`, which is empty until the run resumes.
+        """
+        settings, place = self.settings, self._empty_load
+        if "pretrained_checkpoint" in settings or ("load" in settings and not place):
+            return  # That key is refused or missing already.
+        values = {key.name: key.value for key in settings.keys if key.key.partition(".")[0] != "experiment"}
+        signs = _SIGNS_OF_WEIGHTS if place else _SIGNS_OF_WEIGHTS[:1]
+        if sign := next((name for name in signs if values.get(name)), None):
+            where = f"there is nothing at {place}" if place else "no weights are named"
+            settings.mark("load", "missing", f"{sign} is on, and {where}; pass load=FOLDER, or {sign}=false")
+        elif place and values.get("save") and os.path.normpath(place) != os.path.normpath(str(values["save"])):
+            remedy = "pass load=FOLDER, or load=null to start from random weights"
+            settings.mark("load", "missing", f"there is nothing at {place}, and the run saves elsewhere; {remedy}")
+        elif place:
+            settings.ignore("there is nothing there", "load")
+            settings.warnings.append(f"load names {place}, where there is nothing, so training starts fresh")
+
     def _weights_in(self, name: str) -> str | None:
         if not (place := self.settings[name]):
             return None
@@ -171,8 +198,7 @@ class Recipe:
         elif files or folders:
             self.settings.refuse(name, f"{place} is no Hugging Face model; {_CONVERSION_ADVICE}")
         elif name == "load":
-            self.settings.ignore("there is nothing there", name)
-            self.settings.warnings.append(f"load names {place}, where there is nothing, so training starts fresh")
+            self._empty_load = place
         else:
             self.settings.mark(name, "missing", f"there is nothing at {place}")
         return None

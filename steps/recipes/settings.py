@@ -19,7 +19,8 @@ class Settings:
     """A recipe's keys. `errors` lists faults in the recipe, and `warnings` lists conflicts that Megatron allows."""
 
     def __init__(self, file: str, overrides: Sequence[str]) -> None:
-        self.name, self.keys, self.warnings = load(file, overrides)
+        self.name, self.keys = load(file, overrides)
+        self.warnings: list[str] = []
         self.errors: list[str] = []
         self._given: dict[str, Key] = {}
         for key in self.keys:
@@ -65,7 +66,9 @@ class Settings:
     def _classify(self, key: Key) -> None:
         name = key.name
         is_known = name in HONOURED or name in UNSUPPORTED
-        if reason := why_idle(name):
+        if not name.isidentifier():  # YAML reads `{lr:0.1}` and `{split: 98,2}` as keys that have no value.
+            key.status, key.note = "unknown", "it is no name; put a space after a colon, and commas in quotes"
+        elif reason := why_idle(name):
             key.status, key.note = "no effect", reason
             key.value = "(hidden)" if name == "wandb_api_key" else key.value
         elif (key.value is None or key.value == "") and (is_known or key.note != DROPS_NOTHING):
@@ -85,8 +88,9 @@ class Settings:
             key.status, key.value = "honoured", _convert(HONOURED[name][0], key)
             earlier, self._given[name] = self._given.get(name, key), key
             if earlier.value != key.value:
-                self.warnings.append(
-                    f"{earlier.key} is {earlier.value!r}, but {key.key} is {key.value!r}, which counts"
+                self.errors.append(
+                    f"{earlier.key} is {earlier.value!r:.60}, but {key.key} is {key.value!r:.60}; "
+                    f"remove one, or pass {name}=..."
                 )
                 earlier.status, earlier.note = "no effect", f"{key.key} comes later"
 

@@ -20,6 +20,7 @@ from steps.formats.text_rules import (
     differences_in_beginning,
     differences_in_splitting,
     expects_begin_token,
+    why_begin_token_is_lost,
     why_ids_conflict,
 )
 from steps.formats.tokenizer_files import TokenizerFiles, require_tokenizer
@@ -51,7 +52,14 @@ def check_encodings(config: TrainConfig, declared: TrainConfig | None) -> Findin
         found.warnings.append(f"{beginning[0]} has a begin token and {others[0]} has none; give both one begin_token=")
     if weights is None:
         return found
-    for encoding in data.values():
+    parent = getattr(declared.branch.run, "config", None) if declared and declared.branch else None
+    inherited = _tokens_by_name(getattr(unwrap_versioned_value(parent), "data", None)).values()
+    for name, encoding in data.items():
+        is_meant = config.data.drops_begin_token or any(
+            same_identity(declared_tokens.get(name), each) for each in inherited
+        )
+        if not is_meant and (problem := why_begin_token_is_lost(weights.begins, encoding.begins)):
+            found.errors.append(problem)
         if weights.tokenizer and encoding.tokenizer:
             if conflict := why_ids_conflict(weights.tokenizer, encoding.tokenizer):
                 found.errors.append(conflict)
@@ -94,7 +102,9 @@ def _of_tokens(folder: str, declared: Any, *, with_tokenizer: bool) -> _Encoding
     if description is None:
         return coming
     tokenizer = _stored_tokenizer(folder) if with_tokenizer else None
-    begins = None if description.too_long else bool(description.vocabulary.begin)  # A chat template has its own way.
+    # A chat template has its own way to begin, and a Megatron pair does not say how it begins.
+    is_plain = not description.too_long and all(each.file for each in description.stretches)
+    begins = bool(description.vocabulary.begin) if is_plain else None
     return _Encoding(tokenizer, begins, coming.origin)
 
 

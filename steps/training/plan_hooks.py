@@ -13,11 +13,12 @@ from steps.config.mixture import Portion, Tokens, folder_of
 from steps.config.model import ModelConfig
 from steps.config.optimizer import OptimizerConfig
 from steps.config.run import TrainConfig
-from steps.formats.cache_description import CacheDescription, check_separators, check_vocabulary, read_description
+from steps.formats.cache_description import CacheDescription, check_separators, read_description
 from steps.formats.checkpoint_files import check_location
 from steps.formats.model_families import check_weights_suit
 from steps.formats.outdated_scores import only_touch_evaluation
 from steps.formats.run_result import RunResult, read_result
+from steps.formats.text_rules import check_vocabulary
 from steps.planner import Estimate
 from steps.planner.hardware import GIB
 from steps.planner.run_layout import describe_layout, hardware_for, has_room, leaner_layout, training_layout

@@ -3,7 +3,8 @@
 import glob
 import os
 import shutil
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 from executor import (
@@ -20,7 +21,7 @@ from infra.storage.schemes import is_remote
 from steps.config.model import ModelConfig
 from steps.data.sources import hub
 from steps.data.sources.pins import pin_download
-from steps.formats.model_families import read_config
+from steps.formats.model_families import read_family_and_config, read_training_config
 from steps.formats.model_settings import SMALL_FILES
 from steps.shipped import shipped_step
 
@@ -44,10 +45,14 @@ def fetch_model_step(name: str, repository: str, *, revision: str, **options: An
     return shipped_step(name, _fetch, config, options, hooks=hooks, variables=hub.VARIABLES)
 
 
-def huggingface_config(model: Any, *, revision: str | None = None, **changes: Any) -> ModelConfig:
+def huggingface_config(
+    model: Any, *, revision: str | None = None, ignore: Sequence[str] = (), **changes: Any
+) -> ModelConfig:
     """Return the `ModelConfig` of a Hugging Face model, with `changes` such as a shorter `max_seq_len`.
 
-    `model` is a folder or, with a `revision`, a name on the hub, from which only config.json is downloaded.
+    `model` is a folder or, with a `revision`, a name on the hub, from which only config.json is downloaded. The model
+    has the config's dropout and router losses. A key that is unknown, or that training cannot follow, is refused
+    unless `ignore` lists it.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"huggingface_config takes a folder, or a name and a revision, not a {type(model).__name__}")
@@ -60,7 +65,7 @@ def huggingface_config(model: Any, *, revision: str | None = None, **changes: An
         if revision is None
         else hub.download(hub.Place(str(model), revision), ["config.json"])
     )
-    return replace(read_config(folder), **changes)
+    return read_training_config(folder, changes, [ignore] if isinstance(ignore, str) else ignore)
 
 
 def download(repository: str, revision: str | None = None) -> str:
@@ -69,7 +74,7 @@ def download(repository: str, revision: str | None = None) -> str:
     The config is checked first, so the weights are fetched only if Stepstone can represent the model.
     """
     place = hub.Place(repository, revision)
-    read_config(hub.download(place, _SMALL_FILES))
+    read_family_and_config(hub.download(place, _SMALL_FILES))
     return hub.download(place, _SMALL_FILES + _WEIGHT_FILES)
 
 

@@ -7,7 +7,9 @@ import pytest
 
 from experiments.exp4021 import MODEL
 from infra import InputError
-from steps import Latent
+from steps import Latent, huggingface_config
+from steps.formats.config_keys import check_keys
+from steps.formats.family_records import FAMILIES
 from steps.formats.model_families import from_huggingface, read_config, to_huggingface
 from steps.planner import Job, Layout, Shape, estimate, find_hardware
 from tests.support.training import DENSE, MOE
@@ -36,6 +38,11 @@ DEEPSEEK = replace(
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"model_type": "qwen3", "use_sliding_window": True, "layer_types": ["linear_attention"]}, "linear_attention"),
         ({"hidden_size": "32"}, "hidden_size"),
+        ({"rope_thetta": 5e5}, "rope_thetta .* did you mean 'rope_theta'"),
+        ({"logit_scale": 2}, "logit_scale .* is unknown"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fats": 8}}, "rope_scaling.beta_fats"),
+        ({"rope_scaling": {"factor": 2}}, "no rope_type"),
     ],
 )
 def test_a_model_that_we_cannot_represent_is_refused_by_its_feature(tmp_path, changes, feature):
@@ -115,3 +122,77 @@ def test_the_planner_finds_a_window_cheaper():
 
     everywhere, half = (seconds(use_sliding_window=True, max_window_layers=first) for first in (0, 2))
     assert everywhere < half < 0.7 * seconds()
+
+
+def imported(folder, keys, **options):
+    (folder / "config.json").write_text(json.dumps(keys))
+    return huggingface_config(folder, **options)
+
+
+def test_dropout_is_taken_or_refused(tmp_path):
+    gpt2 = {"model_type": "gpt2", "n_embd": 64, "n_layer": 4, "n_head": 4, "vocab_size": 100}
+    assert imported(tmp_path, gpt2).attention_dropout == 0.1
+    assert imported(tmp_path, to_huggingface(replace(DENSE, attention_dropout=0.2))).attention_dropout == 0.2
+    with pytest.raises(InputError, match="embd_pdrop=0"):
+        imported(tmp_path, gpt2 | {"embd_pdrop": 0})
+    assert imported(tmp_path, gpt2 | {"embd_pdrop": 0}, dropout=0.0).dropout == 0
+
+
+def test_jitter_is_refused_for_training_only_and_unless_it_is_ignored(tmp_path):
+    keys = SIZES | {"model_type": "mixtral", "router_jitter_noise": 0.01}
+    with pytest.raises(InputError, match=r"router_jitter_noise=0\.01"):
+        imported(tmp_path, keys)
+    assert read_config(str(tmp_path)).num_experts == 8
+    assert imported(tmp_path, keys | {"mine": 1}, ignore=["router_jitter_noise", "mine"]).num_experts == 8
+
+
+def test_the_routers_loss_weighs_what_it_does_in_transformers(tmp_path):
+    torch = pytest.importorskip("torch")
+    theirs = pytest.importorskip("transformers.models.mixtral.modeling_mixtral").load_balancing_loss_func
+    from steps.core.model.routing import choose_experts, routing_losses
+
+    model = imported(tmp_path, SIZES | {"model_type": "mixtral", "router_aux_loss_coef": 0.02})
+    logits = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
+    one_row = logits.numpy()[None]
+    each_layer = routing_losses(one_row, choose_experts(one_row, None, model), model)[0]
+    expected = 0.02 * theirs((logits,) * 4, 8, 2).item()
+    assert model.balance_loss_weight * 4 * float(each_layer) == pytest.approx(expected, rel=1e-5)
+    assert (model.router_z_loss_weight, to_huggingface(model)["router_aux_loss_coef"]) == (0, 0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_key_that_transformers_writes_is_accounted_for(name):
+    check_keys(FAMILIES[name], pytest.importorskip("transformers").AutoConfig.for_model(name).to_dict())
+
+
+def test_yarn_without_a_factor_takes_the_ratio_of_the_lengths():
+    yarn = {"rope_type": "yarn", "factor": None, "original_max_position_embeddings": 16}
+    keys = SIZES | {"model_type": "llama", "max_position_embeddings": 48, "rope_scaling": yarn}
+    assert from_huggingface(keys).rope_scaling.factor == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"like": "h100", "like": "b200"}', "the key like stands twice"),
+        ('{"a": ' * 40 + "1" + "}" * 40, "limit of 32 levels"),
+        ("[" * 100_000, "limit of 32 levels"),
+        ('{\n"a": 1,\n}', "line [23]"),
+    ],
+    ids=["doubled", "deep", "deeper", "comma"],
+)
+def test_a_slip_in_a_config_or_a_hardware_file_is_named(tmp_path, text, message):
+    (file := tmp_path / "config.json").write_text(text)
+    for read in (lambda: read_config(str(tmp_path)), lambda: find_hardware(str(file))):
+        with pytest.raises(InputError, match=message):
+            read()
+
+
+@pytest.mark.parametrize("key", ["format", "memory_bytes", "devices", "seconds"])
+def test_a_quoted_number_in_a_hardware_file_is_named_by_its_key(tmp_path, key):
+    given = json.loads(find_hardware("a100-pcie").to_json())
+    (given if key in given else given["links"][0])[key] = "1"
+    (file := tmp_path / "mine.json").write_text(json.dumps(given))
+    with pytest.raises(InputError, match=f"{key} must be a"):
+        find_hardware(str(file))

@@ -187,7 +187,7 @@ def test_models_of_ours_recipes_and_a_users_hardware(project, plan):
         ("--recompute ful", "did you mean 'full'"),
         ("--hardware a100-pci", "did you mean 'a100-pcie'"),
         ("--hardware model.json", "a key cannot be 'vocab_size'"),
-        ("--model kit.py", "is not a model's config"),
+        ("--model kit.py", "cannot be read as JSON"),
         ("--seq-len 0", "1 or more"),
     ],
 )

@@ -199,11 +199,55 @@ def test_a_bad_recipe_gets_a_remedy(project, small, overrides, message):
     assert message in project.stepstone("train", "small.yaml", *overrides, status=2).json["error"]
 
 
-def test_a_key_that_stands_twice_has_its_last_value_unless_it_is_overridden(tmp_path):
-    (path := tmp_path / "twice.yaml").write_text(SMALL.replace("  swiglu", "  lr: 0.5\n  seq_length: 8\n  swiglu"))
-    recipe = Recipe(str(path))
-    assert (recipe.optimizer.learning_rate, recipe.model.max_seq_len, len(recipe.settings.warnings)) == (0.01, 8, 2)
-    assert Recipe(str(path), ["model.lr=0.3"]).optimizer.learning_rate == 0.3
+def test_a_key_in_two_sections_must_agree_or_be_overridden(tmp_path):
+    (path := tmp_path / "twice.yaml").write_text(SMALL.replace("  swiglu", "  lr: 0.5\n  seq_length: 16\n  swiglu"))
+    (error,) = Recipe(str(path)).describe()["errors"]
+    assert error.startswith("model.lr is 0.5, but model.optimizer.lr is 0.01")
+    recipe = Recipe(str(path), ["model.lr=0.3"])
+    assert (recipe.optimizer.learning_rate, recipe.describe()["errors"]) == (0.3, [])
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("  seq_length: 8", "seq_length stands twice with different values, on lines 11 and 12"),
+        ("  optimizer: {clip_grad: 2}", "optimizer stands twice"),
+        (
+            '  save: "out\n  clip_grad: 2\n  wandb_project: mine"',
+            "the quote on line 12 takes in the keys up to line 14",
+        ),
+        ("  rl_decay_style: cosine", "did you mean 'lr_decay_style'"),
+        ("  more: {clip_grad:2}", "clip_grad:2 is unknown"),
+        ("  log_a: " + "[" * 5000 + "]" * 5000, "limit of 32 levels"),
+        ("  log_a: '" + "${a." * 2000 + "}" * 2000 + "'", "limit of 32 levels"),
+    ],
+    ids=["key", "section", "quote", "typo", "colon", "lists", "references"],
+)
+def test_a_slip_in_a_recipe_is_named(tmp_path, lines, message):
+    (path := tmp_path / "slip.yaml").write_text(SMALL.replace("  swiglu", f"{lines}\n  swiglu"))
+    with pytest.raises(InputError, match=message):
+        Recipe(str(path)).for_planner()
+
+
+def test_a_recipe_may_list_ten_thousand_paths(tmp_path):
+    paths = [f"part-{number}" for number in range(10_000)]
+    (path := tmp_path / "many.yaml").write_text(SMALL.replace("${data_path:??}", json.dumps(paths)))
+    assert Recipe(str(path)).settings["data_path"] == paths
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "finetune=true",
+        *(f"load=typo {each}" for each in ("finetune=true", "exit_on_missing_checkpoint=true", "save=b")),
+    ],
+)
+def test_a_recipe_that_expects_weights_never_starts_from_random_ones(small, tmp_path, overrides):
+    with pytest.raises(InputError, match=r"load is missing: .*pass load=FOLDER"):
+        small(*overrides.split()).to_steps(ResourceConfig())
+    (tmp_path / "config.json").write_text("{}")
+    settings = small(*overrides.split(), f"pretrained_checkpoint={tmp_path}").settings
+    assert "load" not in "".join(settings.problems("missing") + settings.warnings)
 
 
 def test_an_override_reaches_the_keys_that_refer_to_it(tmp_path):

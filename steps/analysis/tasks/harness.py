@@ -1,19 +1,19 @@
 """Run a task of lm-evaluation-harness on a Stepstone model. This needs the extra `lm-eval`, and no PyTorch."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import lm_eval
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from infra import InputError
 from infra.errors import require_choice
+from steps.analysis.tasks.decoding import Decoding
 from steps.analysis.tasks.scoring import digest_of, encode_pairs
 from steps.core.model.continuations import ContinuationScorer
 from steps.core.model.sampling import Sampler
@@ -21,14 +21,18 @@ from steps.core.model.sharded import ShardedModel
 from steps.formats.task_scores import TaskScores
 from steps.formats.text_encoding import TextEncoder
 
-_GENERATION_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature"}
+# transformers takes the spaces out of these, if a tokenizer that is no BPE sets `clean_up_tokenization_spaces`.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class HarnessModel(LM):
     """The three kinds of request that the harness makes of a model."""
 
-    def __init__(self, model: ShardedModel, encoder: TextEncoder, stop_ids: Sequence[int]) -> None:
+    def __init__(
+        self, model: ShardedModel, encoder: TextEncoder, stop_ids: Sequence[int], generation: Mapping[str, Any]
+    ) -> None:
         super().__init__()
+        self._generation = generation
         self._scorer, self._sampler = ContinuationScorer(model), Sampler(model)
         self._encoder, self._stop_ids, self._context_length = encoder, stop_ids, model.config.max_seq_len
 
@@ -49,8 +53,7 @@ class HarnessModel(LM):
 
     def _generate(self, context: str, given: dict[str, Any], *, seed: int) -> str:
         settings = normalize_gen_kwargs(given)
-        if settings["do_sample"] and (unknown := sorted(settings.keys() - _GENERATION_SETTINGS)):
-            raise InputError(f"Stepstone samples with a temperature alone, and the task sets {unknown[0]}; drop that")
+        decoding = Decoding.of(settings, self._generation, self._stop_ids)
         count, stops = settings["max_gen_toks"], [stop for stop in settings["until"] if stop]
         if count >= self._context_length:
             raise InputError(
@@ -58,14 +61,19 @@ class HarnessModel(LM):
                 "use a task with a lower max_gen_toks"
             )
         prompt = self._encoder.encode_document(context) or [self._encoder.first_context_id]
-        temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
-        drawn = self._sampler.sample(prompt[count - self._context_length :], count, temperature, seed)
-        ids, text = [], ""
-        for token in itertools.takewhile(lambda token: token not in self._stop_ids, drawn):
+        ids, prompt = [], prompt[count - self._context_length :]
+        for token in self._sampler.sample(prompt, count, decoding.temperature, seed, decoding.adjust):
             ids.append(token)
-            text = self._encoder.decode(ids)
-            if ends := [text.index(stop) for stop in stops if stop in text]:
-                return text[: min(ends)]
+            spelled = self._decode(ids, with_special=True)  # A stop may be a special token, which the answer omits.
+            if token in self._stop_ids or any(stop in spelled for stop in stops):
+                break
+        return postprocess_generated_text(self._decode(ids, with_special=False), stops, None)
+
+    def _decode(self, ids: list[int], *, with_special: bool) -> str:
+        text, files = self._encoder.decode(ids, with_special=with_special), self._encoder.files
+        if files.settings.get("clean_up_tokenization_spaces") and "merges" not in files.pipeline["model"]:
+            for spaced in _SPACED:
+                text = text.replace(spaced, spaced.strip())
         return text
 
 

@@ -4,20 +4,23 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from executor.display.table import columns
 from infra import InputError
 from steps.data.tasks import Item
+from steps.formats.chat_template import ChatTemplate, find_template
 from steps.formats.task_scores import TaskScores
 from steps.formats.text_encoding import TextEncoder
+from steps.formats.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
     from steps.core.model.continuations import Likelihood, Request
 
 METRICS = ("acc", "acc_norm", "bits_per_byte")
 _OPTIONS_AT_ONCE = 1024  # How many options are tokenized in one call.
+_PROMPT_TAIL = 32  # How many tokens of a chat prompt are encoded again with each reply.
 
 Score = Callable[[list["Request"]], list["Likelihood"]]
 
@@ -30,7 +33,8 @@ def score_items(
     answers, scores = iter(score(requests)), {}
     for name, items in tasks.items():
         judged = [_judge(item, list(itertools.islice(answers, len(item.options)))) for item in items]
-        scores[name] = TaskScores.of_items(judged, METRICS, digest_of(items))
+        texts = [[part for part in item if part is not None] for item in items]
+        scores[name] = TaskScores.of_items(judged, METRICS, digest_of(texts))
     return scores
 
 
@@ -38,14 +42,21 @@ def encode_pairs(pairs: Sequence[tuple[str, str]], encoder: TextEncoder) -> list
     """Tokenize each context with its continuation, and split the ids where those of the context alone would end."""
     requests: list[Request] = []
     for start in range(0, len(pairs), _OPTIONS_AT_ONCE):
-        moved = [_with_space_moved(*pair) for pair in pairs[start : start + _OPTIONS_AT_ONCE]]
-        texts = list(dict.fromkeys(text for context, ending in moved for text in (context, context + ending)))
+        given = pairs[start : start + _OPTIONS_AT_ONCE]
+        texts = list({text for context, ending in given for text in (context.rstrip(), context, context + ending)})
         ids = {text: each.ids for text, each in zip(texts, encoder.encode_pieces(texts), strict=True)}
-        for context, ending in moved:
-            if not (continuation := ids[context + ending][len(ids[context]) :]):
-                raise InputError(f"{ending!r} adds no token to {context[-60:]!r}, so it has no score; fix that item")
-            requests.append((encoder.begin + ids[context] or [encoder.first_context_id], continuation))
+        for context, ending in given:
+            before, continuation = _split(context, ending, ids, encoder)
+            requests.append((encoder.begin + before or [encoder.first_context_id], continuation))
     return requests
+
+
+def chat_template_of(files: TokenizerFiles) -> ChatTemplate:
+    if not (source := find_template(files)):
+        raise InputError(
+            f"the model in {files.folder} has no chat template; ask it in plain text (drop --chat or chat=True)"
+        )
+    return ChatTemplate(files, source)
 
 
 def digest_of(items: Iterable[Any]) -> str:
@@ -64,7 +75,11 @@ def scores_table(scores: dict[str, TaskScores]) -> list[str]:
 
 def _requests_of(name: str, items: list[Item], encoder: TextEncoder, longest: int) -> list["Request"]:
     numbers = [number for number, item in enumerate(items, 1) for _ in item.options]
-    requests = encode_pairs([option for item in items for option in item.options], encoder)
+    if items and items[0].earlier_messages is not None:
+        template = chat_template_of(encoder.files)
+        requests = [request for item in items for request in _chat_requests(item, template, encoder)]
+    else:
+        requests = encode_pairs([option for item in items for option in item.options], encoder)
     for number, (_, continuation) in zip(numbers, requests, strict=True):
         if items[number - 1].kind == "completion" and items[number - 1].options[0][1] == " ":
             raise InputError(f"item {number:,} of {name} has an empty continuation, so it has no score; fix that item")
@@ -74,6 +89,46 @@ def _requests_of(name: str, items: list[Item], encoder: TextEncoder, longest: in
                 f"has {longest:,}; use a task with shorter answers"
             )
     return requests
+
+
+def _split(context: str, ending: str, ids: dict[str, list[int]], encoder: TextEncoder) -> tuple[list[int], list[int]]:
+    """Return the ids of a context and of its continuation. `ids` has those of the texts that may be needed.
+
+    If a token spans the join, the continuation is tokenized by itself, so that all of it is scored and nothing else.
+    """
+    whole = ids[context + ending]
+    for before in (ids[context.rstrip()], ids[context]):
+        if len(whole) > len(before) and whole[: len(before)] == before:
+            return before, whole[len(before) :]
+    kept, moved = _with_space_moved(context, ending)
+    if whole == ids[kept] and not ending.strip():
+        raise InputError(f"{ending!r} adds no token to {context[-60:]!r}, so it has no score; fix that item")
+    return ids[kept], encoder.encode_after(ids[kept], moved)
+
+
+def _chat_requests(item: Item, template: ChatTemplate, encoder: TextEncoder) -> Iterator["Request"]:
+    """Each context is a user's message, and its continuation is the beginning of the reply."""
+    prompts = {
+        context: template.prompt_ids([*(item.earlier_messages or ()), {"role": "user", "content": context}])
+        for context in dict(item.options)
+    }
+    for context, ending in item.options:
+        prompt, reply = prompts[context], ending.removeprefix(" ")
+        if not reply:
+            raise InputError(f"an answer to {context[-60:]!r} is empty, so it has no score; fix that item")
+        tail = encoder.decode(prompt[-_PROMPT_TAIL:], with_special=True)
+        before, whole = (each.ids for each in template.encode([tail, tail + reply]))
+        end = len(prompt)
+        # As in the harness, the white space that ends a prompt is scored with the reply.
+        while end > 1 and encoder.decode(prompt[end - 1 : end], with_special=True).isspace():
+            end -= 1
+        for moved in (0, len(prompt) - end):  # That white space may be a part of the reply's first token.
+            kept = before[: len(before) - moved]
+            if len(whole) > len(kept) and whole[: len(kept)] == kept:
+                yield prompt[:end], prompt[end : len(prompt) - moved] + whole[len(kept) :]
+                break
+        else:
+            yield prompt[:end], prompt[end:] + encoder.encode_after(prompt, reply)
 
 
 def _with_space_moved(context: str, continuation: str) -> tuple[str, str]:
@@ -92,7 +147,9 @@ def _judge(item: Item, answers: list["Likelihood"]) -> dict[str, Any]:
         lengths = [len(ending) - 1 for _, ending in item.options]  # The space before a choice does not count.
         by_length = [score / length if length else -math.inf for score, length in zip(scores, lengths, strict=True)]
         is_right_by_length = _first_best(by_length) == item.gold
-    answer_bytes = len(_with_space_moved(*item.options[item.gold])[1].encode())
+    context, answer = item.options[item.gold]
+    is_chat = item.earlier_messages is not None
+    answer_bytes = len((answer.removeprefix(" ") if is_chat else _with_space_moved(context, answer)[1]).encode())
     return {
         "logprobs": scores,
         "gold": item.gold,

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from executor import (
@@ -22,17 +23,20 @@ from executor import (
     unwrap_versioned_value,
 )
 from executor.records.layout import META, SUMMARY_FILE
+from executor.step import LocalInput
 from infra.errors import require_choice, require_int, require_type
 from infra.storage import store_for
 from infra.storage.schemes import is_on_hub, is_remote
 from steps.analysis.evaluate import Scoring
+from steps.analysis.tasks.scoring import chat_template_of, score_items, scores_table
 from steps.config.mesh import MeshConfig
 from steps.config.precision import Precision
 from steps.config.run import TrainConfig
 from steps.data.sources import hub
 from steps.data.sources.source import as_input
+from steps.data.standard_tasks import STANDARD_TASKS
 from steps.data.tasks import Task, as_stored, check_first_item, read_items
-from steps.formats.model_settings import stop_ids
+from steps.formats.model_settings import generation_settings, stop_ids
 from steps.formats.run_result import read_result
 from steps.formats.task_scores import TaskScores, write_task_scores
 from steps.formats.text_encoding import TextEncoder
@@ -113,7 +117,10 @@ def task_step(
     config = TasksConfig(model, stored, at, bool(ema), version, replace(scoring, mesh=mesh or scoring.mesh))
     hooks = Hooks(check_inputs=_check_inputs, starts_from=_starts_from)
     options = {"resources": scoring.resources} | options
-    return shipped_step(name, _score, config, options, hooks=hooks, variables=hub.VARIABLES)
+    generates = any(isinstance(task, HarnessTask) and _may_generate(task) for task in stored.values())
+    return shipped_step(
+        name, _score, config, options, version=2 if generates else 1, hooks=hooks, variables=hub.VARIABLES
+    )
 
 
 def is_task_step(step: Any) -> bool:
@@ -137,6 +144,19 @@ def _as_stored(label: Any, task: Any) -> Task | HarnessTask:
     require_int("shots", task.shots or 0, minimum=0)
     require_int("max_items", 1 if task.max_items is None else task.max_items)
     return replace(task, folder=as_input(task.folder))
+
+
+def _may_generate(task: HarnessTask) -> bool:
+    """Tell, without loading the harness, whether a task may generate text. Version 2 corrected how that is done."""
+    if task.folder is None:
+        return task.name not in STANDARD_TASKS
+    if not isinstance(task.folder, LocalInput):
+        return True
+    texts = [file.read_bytes() for file in Path(task.folder.path).rglob("*yaml") if file.is_file()]
+    # A task that states no output_type generates.
+    return any(re.search(b"generate_until|generation_kwargs", text) for text in texts) or not any(
+        b"output_type" in text for text in texts
+    )
 
 
 def _as_model(model: Any) -> Any:
@@ -201,12 +221,13 @@ def _score(config: TasksConfig) -> None:
     _check_inputs(config)
     encoder = TextEncoder.of_model(config.model)
     items = {label: read_items(task) for label, task in config.tasks.items() if isinstance(task, Task)}
+    if any(isinstance(task, Task) and task.chat for task in config.tasks.values()):
+        chat_template_of(encoder.files)  # Refuse a model that has none before its weights are loaded.
 
     current_attempt().doing("loading the model")
     join_gang(scoring.resources, compile_cache=scoring.compile_cache)
     import jax
 
-    from steps.analysis.tasks.scoring import score_items, scores_table
     from steps.core.finished_model import model_for_scoring, with_stored_weights
     from steps.core.hosts import wait_for_all_hosts
     from steps.core.model.continuations import ContinuationScorer
@@ -230,7 +251,8 @@ def _score(config: TasksConfig) -> None:
 def _harness_scores(config: TasksConfig, model: "ShardedModel", encoder: TextEncoder) -> dict[str, TaskScores]:
     from steps.analysis.tasks.harness import HarnessModel, run_harness_task
 
-    adapter = HarnessModel(model, encoder, stop_ids(config.model, encoder.files.separator))
+    stops = stop_ids(config.model, encoder.files.separator)
+    adapter = HarnessModel(model, encoder, stops, generation_settings(config.model))
     scores: dict[str, TaskScores] = {}
     for label, task in config.tasks.items():
         if isinstance(task, HarnessTask):

@@ -1,9 +1,11 @@
 """The state with which a run begins: random weights, a Hugging Face model's weights, or another run's checkpoint."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from infra import InputError
 from steps.config.branch import Branch
+from steps.config.run import TrainConfig
 from steps.core.loop.checkpoints import Saved, load, load_saved
 from steps.core.loop.trainer import Trainer
 from steps.core.model.huggingface_weights import load_weights
@@ -13,6 +15,7 @@ from steps.formats.text_rules import (
     differences_in_beginning,
     differences_in_splitting,
     expects_begin_token,
+    why_begin_token_is_lost,
     why_ids_conflict,
 )
 from steps.formats.token_reader import TokenCache, check_caches
@@ -24,22 +27,34 @@ def starting_point(trainer: Trainer, tokens: TokenCache) -> Saved:
     if config.branch:
         parent = require_result(config.branch.run)
         check_caches([tokens], config.model.vocab_size, parent.tokenizer_digest)
+        _check_beginning(config, parent.begin, tokens)
         return _from_branch(trainer, config.branch, parent)
     if config.initial_weights:
-        _check_encoding(config.initial_weights, tokens)
+        _check_encoding(config, config.initial_weights, tokens)
         weights = load_weights(config.initial_weights, trainer.model.transformer, trainer.abstract_state.weights)
     return Saved(0, trainer.initial_state(weights), b"", {})
 
 
-def _check_encoding(folder: str, tokens: TokenCache) -> None:
+def _check_encoding(config: TrainConfig, folder: str, tokens: TokenCache) -> None:
     """The plan checks this too, but only once the weights have been fetched."""
     model, data = read_tokenizer(folder), read_tokenizer(tokens.path)
+    if model and expects_begin_token(model):
+        _check_beginning(config, model.leading_ids, tokens)
     if model and data:
         if conflict := why_ids_conflict(model, data):
             raise InputError(conflict)
         beginning = differences_in_beginning(expects_begin_token(model), bool(tokens.vocabulary.begin))
         for warning in (*differences_in_splitting(model, data), *(() if tokens.conversations else beginning)):
             print(f"warning: {warning}")
+
+
+def _check_beginning(config: TrainConfig, begin: Sequence[int], tokens: TokenCache) -> None:
+    """A Megatron pair does not say how its documents begin, so the first ids are looked at too."""
+    if not begin or config.data.drops_begin_token or tokens.conversations:
+        return
+    begins = bool(tokens.vocabulary.begin) or tokens.read(0, len(begin)).tolist() == list(begin)
+    if problem := why_begin_token_is_lost(True, begins):
+        raise InputError(problem)
 
 
 def _from_branch(trainer: Trainer, branch: Branch, parent: RunResult) -> Saved:

@@ -21,6 +21,7 @@ from steps.core.model.stacks import Layer
 from steps.core.model.transformer import Transformer, Weights
 
 Cache = list[Any]  # For each strand of layers, the keys and the values, both (layers, 1, seq, kv, dim).
+Adjust = Callable[[np.ndarray, list[int], int], np.ndarray]  # New logits, given the ids and how many were generated.
 
 _PROMPT_CHUNK = 64
 _SHORTEST_WINDOW = 64
@@ -45,7 +46,9 @@ class Sampler:
         extend = model.on_devices(partial(_extend, model.transformer), [_BY_HEAD, *[_WHOLE] * 3], (_BY_VOCAB, _BY_HEAD))
         self._extend = model.jit(extend, donate_argnums=1, out_shardings=(model.replicated, self._cache_sharding))
 
-    def sample(self, prompt: Sequence[int], count: int, temperature: float, seed: int) -> Iterator[int]:
+    def sample(
+        self, prompt: Sequence[int], count: int, temperature: float, seed: int, adjust: Adjust | None = None
+    ) -> Iterator[int]:
         """Sample up to `count` tokens, and stop early if the context is full."""
         self._model.check_ids(prompt)
         config, random = self._model.config, np.random.default_rng(seed)
@@ -59,6 +62,8 @@ class Sampler:
         next_logits, ids = method(self._model.padded_length(length, _SHORTEST_WINDOW)), list(prompt)
         while len(ids) <= length:
             logits = np.asarray(next_logits(ids))[: config.vocab_size]
+            if adjust:
+                logits = adjust(logits, ids, len(ids) - len(prompt))
             ids.append(int(np.argmax(logits + temperature * random.gumbel(size=logits.shape))))
             yield ids[-1]
 

@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import jax
 import numpy as np
@@ -12,13 +12,25 @@ import safetensors.numpy
 
 from executor.graph import Graph
 from infra import InputError
-from steps import AdamConfig, Component, Mixture, branch_step, export_step, text_mixture, train_step
+from steps import (
+    AdamConfig,
+    Chat,
+    Component,
+    Mixture,
+    branch_step,
+    export_step,
+    text_mixture,
+    tokenize_step,
+    train_step,
+)
 from steps.core.finished_model import model_on_one_device
 from steps.core.loop.trainer import Trainer
 from steps.core.model.huggingface_weights import save_weights
 from steps.formats.model_families import to_huggingface
 from steps.formats.model_settings import stop_ids
 from steps.formats.text_encoding import TextEncoder
+from steps.formats.token_reader import TokenCache, check_caches
+from steps.formats.tokenizer_files import require_tokenizer
 from tests.support.corpus import documents, packed
 from tests.support.tokenizer_kinds import save_tokenizer
 from tests.support.training import DENSE, Runner, tiny_config
@@ -92,7 +104,11 @@ def test_a_first_plan_catches_another_tokenizer_or_begin_rule(start):
         return text_mixture("text.jsonl", tokenizer=tokenizer, **options)
 
     assert "tokenize" not in warnings_of(tuning(data(begin_token=True)))
-    assert "tokenize with begin_token=True" in warnings_of(tuning(data()))
+    for attempt in (node_of(tuning(data())).hooks.check_inputs, lambda: make(tuning(data()))):
+        with pytest.raises(InputError, match="tokenize with begin_token=True"):
+            attempt()
+    node_of(stated := tuning(replace(data(), drops_begin_token=True))).hooks.check_inputs()
+    assert node_of(stated).path == node_of(tuning(data())).path
     assert "trains its own" in warnings_of(tuning(text_mixture("text.jsonl", 300)))
 
     other = tuning(data(save_tokenizer(Path.cwd() / "other", "sentencepiece")))
@@ -105,6 +121,23 @@ def test_a_first_plan_catches_another_tokenizer_or_begin_rule(start):
     assert "differs from that of its starting weights in pre_tokenizer" in warnings_of(tuning(spaced))
     parts = {str(begins): Component(tokens=data(begin_token=begins).validation["text"]) for begins in (True, False)}
     assert "True has a begin token" in warnings_of(tuning(Mixture(components=parts), initial_weights=None))
+
+
+def test_a_model_may_lack_the_special_tokens_that_end_its_tokenizer(start):
+    files = require_tokenizer("start")
+    tokenizer, size = files.load(), len(files.ids)
+    tokenizer.add_special_tokens(["<image>"])
+    tokenizer.save("start/tokenizer.json")
+    Path("text.jsonl").write_text(json.dumps({"text": "an <image>", "prompt": "an <image>", "completion": "b"}))
+    chat = Chat(template="{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}")
+    with patch("steps.data.tokens.chat_shards.current_attempt", lambda: Mock(epoch=1), create=True):
+        steps = [tokenize_step("tokens", "text.jsonl", tokenizer="start", format=each) for each in (None, chat)]
+        text, conversations = (TokenCache(str(make(step))) for step in steps)
+    check_caches([text], size, digest := text.vocabulary.tokenizer_digest)
+    with pytest.raises(InputError, match="raise vocab_size"):
+        check_caches([text], size - 1, digest)
+    with pytest.raises(InputError, match=f"holds the special token {size}"):
+        check_caches([conversations], size, digest)
 
 
 def test_a_branch_is_warned_of_a_new_tokenizer_but_not_of_the_same_one_declared_again(start):

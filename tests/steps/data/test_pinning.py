@@ -101,7 +101,7 @@ def test_a_branch_on_the_hub_is_pinned(make, site, monkeypatch):
 
 
 def test_a_fetched_model_is_pinned(make, site, monkeypatch):
-    monkeypatch.setattr("steps.weights.fetch.read_config", lambda folder: None)
+    monkeypatch.setattr("steps.weights.fetch.read_family_and_config", lambda folder: None)
     site.files |= {f"o/n/resolve/main/{name}": b"{}" for name in ("config.json", "model.safetensors")}
     make(fetch_model_step("first", "o/n", revision="main"))
     site.files["o/n/resolve/main/model.safetensors"] = b"[]"
