@@ -80,7 +80,8 @@ def _blend(settings: Settings, tokenizer: dict[str, Any], words: list[str]) -> d
         raise InputError("planning cannot see how large remote data is; put a weight before each path in data_path")
     sizes = [1 if is_remote(path) else MegatronIndex(f"{path}.idx").tokens for path in paths]
     shares = [Fraction(share) for share in (words[::2] if weighted else sizes)]
-    weights = [float(share / (sum(shares) or 1)) for share in shares]
+    total = sum(shares) or 1
+    weights = [float(share / total) for share in shares]
     blend: dict[str, tuple[Any, float]] = {}
     for path, weight in zip(paths, weights, strict=True):
         name = re.sub(r"[^\w.-]", "_", os.path.basename(path)) or "data"

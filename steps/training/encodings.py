@@ -55,11 +55,6 @@ def check_encodings(config: TrainConfig, declared: TrainConfig | None) -> Findin
     parent = getattr(declared.branch.run, "config", None) if declared and declared.branch else None
     inherited = _tokens_by_name(getattr(unwrap_versioned_value(parent), "data", None)).values()
     for name, encoding in data.items():
-        is_meant = config.data.drops_begin_token or any(
-            same_identity(declared_tokens.get(name), each) for each in inherited
-        )
-        if not is_meant and (problem := why_begin_token_is_lost(weights.begins, encoding.begins)):
-            found.errors.append(problem)
         if weights.tokenizer and encoding.tokenizer:
             if conflict := why_ids_conflict(weights.tokenizer, encoding.tokenizer):
                 found.errors.append(conflict)
@@ -67,6 +62,9 @@ def check_encodings(config: TrainConfig, declared: TrainConfig | None) -> Findin
                 found.warnings.extend(differences_in_splitting(weights.tokenizer, encoding.tokenizer))
         else:
             found.warnings.extend(_differences_in_origin(weights.origin, encoding.origin))
+        lost = None if config.data.drops_begin_token else why_begin_token_is_lost(weights.begins, encoding.begins)
+        if lost and not any(same_identity(declared_tokens.get(name), each) for each in inherited):
+            found.errors.append(lost)  # A branch may go on with whatever its parent was trained on.
         if weights.begins is not None and encoding.begins is not None:
             found.warnings.extend(differences_in_beginning(weights.begins, encoding.begins))
     return Findings(*(list(dict.fromkeys(messages)) for messages in found))

@@ -56,6 +56,7 @@ def test_both_arms_of_the_main_job_can_be_exported(shared, family):
     arm = replace(MODEL, shared_expert_intermediate_dim=shared)
     written = to_huggingface(arm)
     assert (written["model_type"], from_huggingface(written).parameters) == (family, arm.parameters)
+    check_keys(FAMILIES[family], written)
 
 
 @pytest.mark.parametrize(

@@ -38,14 +38,14 @@ def starting_point(trainer: Trainer, tokens: TokenCache) -> Saved:
 def _check_encoding(config: TrainConfig, folder: str, tokens: TokenCache) -> None:
     """The plan checks this too, but only once the weights have been fetched."""
     model, data = read_tokenizer(folder), read_tokenizer(tokens.path)
-    if model and expects_begin_token(model):
-        _check_beginning(config, model.leading_ids, tokens)
     if model and data:
         if conflict := why_ids_conflict(model, data):
             raise InputError(conflict)
         beginning = differences_in_beginning(expects_begin_token(model), bool(tokens.vocabulary.begin))
         for warning in (*differences_in_splitting(model, data), *(() if tokens.conversations else beginning)):
             print(f"warning: {warning}")
+    if model and expects_begin_token(model):
+        _check_beginning(config, model.leading_ids, tokens)
 
 
 def _check_beginning(config: TrainConfig, begin: Sequence[int], tokens: TokenCache) -> None:
