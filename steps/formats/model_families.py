@@ -158,7 +158,7 @@ def _write(name: str, config: ModelConfig) -> Keys:
 def _read_training(keys: Keys, config: ModelConfig) -> Keys:
     for key in keys.keys() - {"seq_aux"}:
         require_number(key, keys[key])
-    values = {"attention_dropout": float(keys.get("attention_dropout", keys.get("attn_pdrop", 0)))}
+    values = {"attention_dropout": float(keys["attn_pdrop" if "attn_pdrop" in keys else "attention_dropout"])}
     if config.num_experts:
         weight = keys.get("aux_loss_alpha", 0) + keys.get("router_aux_loss_coef", 0) * _balance_factor(config)
         values |= {"balance_loss_weight": round(float(weight), 15), "router_z_loss_weight": 0.0}
