@@ -44,7 +44,8 @@ def data_of(settings: Settings, tokenizer: dict[str, Any]) -> tuple[Mixture, dic
         train, valid, test = (_blend(settings, tokenizer, settings[name] or []) for name in _BY_SPLIT)
     held_out = [_held_out(settings, part, purpose) for part, purpose in ((valid, "validation"), (test, "test"))]
     components = {name: Component(tokens=tokens, weight=weight) for name, (tokens, weight) in train.items()}
-    return Mixture(components=components, validation=held_out[0]), held_out[1]
+    mixture = Mixture(components=components, validation=held_out[0], drops_begin_token=settings["drops_begin_token"])
+    return mixture, held_out[1]
 
 
 def _held_out(settings: Settings, blend: dict[str, tuple[Any, float]], purpose: str) -> dict[str, Any]:
@@ -79,7 +80,8 @@ def _blend(settings: Settings, tokenizer: dict[str, Any], words: list[str]) -> d
         raise InputError("planning cannot see how large remote data is; put a weight before each path in data_path")
     sizes = [1 if is_remote(path) else MegatronIndex(f"{path}.idx").tokens for path in paths]
     shares = [Fraction(share) for share in (words[::2] if weighted else sizes)]
-    weights = [float(share / (sum(shares) or 1)) for share in shares]
+    total = sum(shares) or 1
+    weights = [float(share / total) for share in shares]
     blend: dict[str, tuple[Any, float]] = {}
     for path, weight in zip(paths, weights, strict=True):
         name = re.sub(r"[^\w.-]", "_", os.path.basename(path)) or "data"

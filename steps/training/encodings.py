@@ -20,6 +20,7 @@ from steps.formats.text_rules import (
     differences_in_beginning,
     differences_in_splitting,
     expects_begin_token,
+    why_begin_token_is_lost,
     why_ids_conflict,
 )
 from steps.formats.tokenizer_files import TokenizerFiles, require_tokenizer
@@ -51,7 +52,9 @@ def check_encodings(config: TrainConfig, declared: TrainConfig | None) -> Findin
         found.warnings.append(f"{beginning[0]} has a begin token and {others[0]} has none; give both one begin_token=")
     if weights is None:
         return found
-    for encoding in data.values():
+    parent = getattr(declared.branch.run, "config", None) if declared and declared.branch else None
+    inherited = _tokens_by_name(getattr(unwrap_versioned_value(parent), "data", None)).values()
+    for name, encoding in data.items():
         if weights.tokenizer and encoding.tokenizer:
             if conflict := why_ids_conflict(weights.tokenizer, encoding.tokenizer):
                 found.errors.append(conflict)
@@ -59,6 +62,9 @@ def check_encodings(config: TrainConfig, declared: TrainConfig | None) -> Findin
                 found.warnings.extend(differences_in_splitting(weights.tokenizer, encoding.tokenizer))
         else:
             found.warnings.extend(_differences_in_origin(weights.origin, encoding.origin))
+        lost = None if config.data.drops_begin_token else why_begin_token_is_lost(weights.begins, encoding.begins)
+        if lost and not any(same_identity(declared_tokens.get(name), each) for each in inherited):
+            found.errors.append(lost)  # A branch may go on with whatever its parent was trained on.
         if weights.begins is not None and encoding.begins is not None:
             found.warnings.extend(differences_in_beginning(weights.begins, encoding.begins))
     return Findings(*(list(dict.fromkeys(messages)) for messages in found))
@@ -94,7 +100,9 @@ def _of_tokens(folder: str, declared: Any, *, with_tokenizer: bool) -> _Encoding
     if description is None:
         return coming
     tokenizer = _stored_tokenizer(folder) if with_tokenizer else None
-    begins = None if description.too_long else bool(description.vocabulary.begin)  # A chat template has its own way.
+    # A chat template has its own way to begin, and a Megatron pair does not say how it begins.
+    is_plain = not description.too_long and all(each.file for each in description.stretches)
+    begins = bool(description.vocabulary.begin) if is_plain else None
     return _Encoding(tokenizer, begins, coming.origin)
 
 
