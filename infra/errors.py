@@ -1,6 +1,7 @@
 """The error for bad input, which is shown as a message and never as a traceback."""
 
 import errno
+import os
 from collections.abc import Iterable
 
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
@@ -10,11 +11,18 @@ class InputError(ValueError):
     """Something the user can fix. The message gives the rule, the value and the remedy."""
 
 
+def is_full_disk(error: BaseException) -> bool:
+    """Compiled libraries raise errors of their own types, which only quote the system's message."""
+    if isinstance(error, OSError) and error.errno in FULL_DISK:
+        return True
+    return not isinstance(error, InputError) and any(os.strerror(number) in str(error) for number in FULL_DISK)
+
+
 def explained(error: BaseException) -> str:
     """Return an error's message, plus advice if it is a permission error or a full disk."""
     if isinstance(error, PermissionError) and error.filename:
         return f"{error}; to share a prefix with a group, each owner of files in it must run: chmod -R g+rwX PREFIX"
-    if isinstance(error, OSError) and error.errno in FULL_DISK:
+    if is_full_disk(error):
         return f"{error}; `stepstone gc` shows what can be deleted"
     return str(error)
 

@@ -228,7 +228,7 @@ class Watcher:
         job, path = self._job, name if is_remote(name := os.fsdecode(name)) else os.path.abspath(name)
         if path in self._written or f"{path}/".startswith((f"{job.path}/", *self._scratch)) or is_installed(path):
             return None
-        if f"{path}/".startswith(self._ignored):
+        if not self._ignored.isdisjoint(f"{path[: end.start()]}/" for end in re.finditer("/|$", path)):
             return None
         if f"{path}/".startswith(self._of_libraries) and not self._is_users(_caller_outside()):
             return None
@@ -243,7 +243,7 @@ class Watcher:
         return f"{kind} {path}"
 
     @functools.cached_property
-    def _ignored(self) -> tuple[str, ...]:
+    def _ignored(self) -> set[str]:
         job = self._job
         code = [*(source.file for source in job.sources.values()), *job.setup.texts, job.watch.script]
         ours = [f"{OWN_ROOT}/{package}" for package in OWN_PACKAGES]
@@ -253,7 +253,7 @@ class Watcher:
             *ours,
             *self._outside_project([sys.prefix, sys.base_prefix, *_SYSTEM_FOLDERS]),
         ]
-        return tuple(f"{place.rstrip('/')}/" for place in places if place.startswith("/") or is_remote(place))
+        return {f"{place.rstrip('/')}/" for place in places if place.startswith("/") or is_remote(place)}
 
     @functools.cached_property
     def _of_libraries(self) -> tuple[str, ...]:

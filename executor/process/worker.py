@@ -23,6 +23,7 @@ from executor.records.exit_notes import leave_exit_note
 from executor.records.lease import LeaseLost
 from executor.records.returned import encode_value
 from infra import InputError
+from infra.errors import explained, is_full_disk
 
 _NEEDS_DEBUG = "it has reached a breakpoint(), and has no terminal; run it with --debug"
 
@@ -127,6 +128,11 @@ def _call(job: WorkerJob, current: attempt.Attempt, watcher: Watcher) -> Ended:
     except BaseException as error:
         if type(error).__name__ == "BdbQuit":
             return Ended("error", "the debugger was left" if job.is_debugged else _NEEDS_DEBUG)
+        if is_full_disk(error):
+            message = " ".join(explained(error).split())
+            if not job.is_task:
+                print(f"error: {message}")
+            return Ended("error", message, bad_input=job.is_task)  # So a task's step shows no traceback either.
         traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
         _debug_after(error, job, current)
         return Ended("error", f"{type(error).__name__}: {error}".strip(": \n").splitlines()[0][:500])

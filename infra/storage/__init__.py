@@ -8,7 +8,7 @@ from typing import IO, Any, TypeVar
 
 from infra.errors import InputError
 from infra.storage.disk import DiskStore
-from infra.storage.schemes import BUCKET_SCHEMES, is_in_bucket, is_remote, scheme_of
+from infra.storage.schemes import BUCKET_SCHEMES, SCHEMES, is_in_bucket, is_remote, scheme_of
 from infra.storage.store import Store
 
 T = TypeVar("T")
@@ -60,7 +60,12 @@ def open_file(url: str, mode: str = "r") -> IO[Any]:
     # fsspec reads "::" as a chain of file systems. In a bucket it is part of a name.
     first = url.partition("://")[0] + "://" if is_in_bucket(url) else url
     filesystem, path = fsspec.url_to_fs(first, use_listings_cache=False)
-    return filesystem.open(path if first == url else url, mode, **options)
+    file = filesystem.open(path if first == url else url, mode, **options)
+    if mode.startswith("r") and scheme_of(url) is SCHEMES["gs"]:
+        from infra.storage.gcs import hold_to_one_version
+
+        hold_to_one_version(getattr(file, "buffer", file), url)
+    return file
 
 
 def read_each(read: Callable[[str], T], urls: Iterable[str]) -> dict[str, T]:

@@ -10,6 +10,7 @@ from typing import Any
 import fsspec
 from gcsfs.retry import GenerationMismatchError
 
+from infra.errors import InputError
 from infra.storage.buckets import as_os_error, split_file, split_folder
 from infra.storage.store import Listing
 
@@ -18,6 +19,21 @@ _DUAL_REGIONS = {
     "eur4": ["europe-north1", "europe-west4"],
     "nam4": ["us-central1", "us-east1"],
 }
+
+
+def hold_to_one_version(file: Any, url: str) -> None:
+    """Make an open file give exactly the bytes that it had when it was opened, or fail.
+
+    gcsfs reads each range from the latest generation. Of an encoded object, it reads as many unpacked bytes as there
+    are packed ones.
+    """
+    if (encoding := file.details.get("contentEncoding", "").lower()) in ("gzip", "deflate", "br", "zstd"):
+        file.close()
+        raise InputError(
+            f"an object must be stored as it is to be read, and {url} has Content-Encoding: {encoding}; upload it "
+            "again without that (no -z or -Z), and compressed under a name such as data.jsonl.gz if you like"
+        )
+    file.generation = file.details.get("generation")
 
 
 class GcsStore:

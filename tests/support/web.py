@@ -18,6 +18,7 @@ class Site(contextlib.AbstractContextManager):
     def __init__(self):
         self.files, self.gated, self.fetched = {}, set(), []
         self.knows_ranges = self.sends_etags = True
+        self.longest_range, self.headers = None, {}  # A header of None is left out.
         self.cut_after = lambda path: None  # How many bytes to send before hanging up.
         self.before_sending = lambda path: None  # May return a status to answer with, or a status and headers.
         self._server = _Server(("127.0.0.1", 0), partial(_Handler, self))
@@ -67,10 +68,15 @@ class _Handler(BaseHTTPRequestHandler):
             "ETag": f'"{hashlib.sha1(data).hexdigest()}"',
             "X-Repo-Commit": "".join(re.findall("resolve/([^/]+)", path)),
         }
+        headers |= site.headers
         if not site.sends_etags:
             del headers["ETag"]
         if site.knows_ranges and (match := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))):
-            return self.answer(206, data[int(match[1]) :], headers, site.cut_after(path))
+            if (start := int(match[1])) >= len(data):
+                return self.answer(416, b"", {"Content-Range": f"bytes */{len(data)}"})
+            part = data[start:][: site.longest_range]
+            headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
+            return self.answer(206, part, headers, site.cut_after(path))
         return self.answer(200, data, headers, site.cut_after(path))
 
     do_HEAD = do_GET
@@ -78,7 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
     def answer(self, status, data, headers=None, cut=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(data), **(headers or {})}.items():
-            self.send_header(name, str(value))
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(data[:cut])

@@ -40,6 +40,8 @@ class CurationConfig(IdentityConfig):
 ConfigT = TypeVar("ConfigT", bound=CurationConfig)
 
 
-def curation_step(name: str, fn: Callable[[ConfigT], None], config: ConfigT, options: dict[str, Any]) -> ExecutorStep:
+def curation_step(
+    name: str, fn: Callable[[ConfigT], None], config: ConfigT, options: dict[str, Any], version: int = 1
+) -> ExecutorStep:
     hooks = Hooks[ConfigT](check_config=type(config).check_config, check_inputs=type(config).check_inputs)
-    return shipped_step(name, fn, config, options, hooks=hooks, variables=hub.VARIABLES)
+    return shipped_step(name, fn, config, options, version=version, hooks=hooks, variables=hub.VARIABLES)

@@ -1,7 +1,6 @@
 """A step that drops the documents which contain parts of a downstream task."""
 
 import io
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,13 +11,13 @@ from infra.errors import require_int
 from infra.storage import store_for
 from steps.data.curation.config import CurationConfig, curation_step
 from steps.data.curation.passes import Dropped, Judge, Shard
+from steps.data.curation.questions import needs_version_2, question_of
 from steps.data.sources.documents import Documents
 from steps.data.sources.records import Record
 from steps.data.sources.source import as_corpus
-from steps.data.tasks import Item, Task, as_stored, read_items
+from steps.data.tasks import Task, as_stored, read_items
 
 _FEWEST_WORDS = 8  # Shorter texts occur by chance. This and the default of 13 are GPT-3's (arXiv 2005.14165).
-_LABELS = re.compile(r"\AQuestion:|\nAnswer:\Z")  # A prompt has these, and a page that leaks the item need not.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +49,8 @@ def decontaminate_step(
     prompt = {"shots": 0, "description": "", "topic": None, "example_order": "random"}  # None of it is sought.
     bare = {label: as_stored(replace(task, **prompt)) for label, task in named.items()}  # type: ignore[arg-type]
     config = DecontaminateConfig(source=as_corpus(source), tasks=bare, ngram=ngram, workers=workers)
-    return curation_step(name, _decontaminate, config, options)
+    version = 2 if any(map(needs_version_2, bare.values())) else 1
+    return curation_step(name, _decontaminate, config, options, version)
 
 
 def _decontaminate(config: DecontaminateConfig) -> None:
@@ -70,37 +70,39 @@ def _hashes_of(label: str, config: DecontaminateConfig) -> tuple[Any, set[int]]:
     """Return the hashes of the runs of words in a task's items, and the lengths of those runs."""
     import numpy as np
 
-    from steps.data.curation.words import ngram_hashes, word_hashes
+    from steps.data.curation.runs import Runs
 
     items, fewest = read_items(config.tasks[label]), min(_FEWEST_WORDS, config.ngram)
-    by_item = [[words for words in map(word_hashes, _texts_of(item)) if len(words) >= fewest] for item in items]
-    if not (texts := [words for own in by_item for words in own]):
+    hashes, lengths, short = list[Any](), set[int](), 0
+    for question in map(question_of, items):
+        texts = [(question.text, None), (question.text + question.answer, None)]
+        # A list of options may be common to many questions, so only the run that begins with the question counts.
+        texts += [(question.text + question.options, 1)] if question.options else []
+        sought = [(runs, count) for text, count in texts if (runs := Runs(text)).words >= fewest]
+        short += not sought
+        for runs, count in sought:
+            lengths.add(length := min(config.ngram, runs.words))
+            hashes.append(runs.hashes(length)[:count])
+    if not hashes:
         raise InputError(f"no item of {label} has {fewest} words, so none can be sought; lower ngram")
-    if short := sum(not own for own in by_item):
+    if short:
         print(
             f"warning: {short:,} of the {len(items):,} items of {label} have under {fewest} words, and are not sought"
         )
-    lengths = [min(config.ngram, len(words)) for words in texts]
-    return np.concatenate(list(map(ngram_hashes, texts, lengths))), set(lengths)
-
-
-def _texts_of(item: Item) -> tuple[str, str]:
-    context, answer = item.options[item.gold]
-    question = _LABELS.sub("", context)
-    return question, question + answer
+    return np.concatenate(hashes), lengths
 
 
 def _judge_of(url: str, labels: list[str], shard: Shard) -> Judge:
     import numpy as np
 
-    from steps.data.curation.words import ngram_hashes, word_hashes
+    from steps.data.curation.runs import Runs
 
     with np.load(io.BytesIO(store_for(url).read(url) or b"")) as index:
         known, owners, lengths = index["known"], index["owners"], index["lengths"].tolist()
 
     def judge(documents: Documents, record: Record, number: int) -> Record | Dropped:
-        words = word_hashes(documents.text_of(record, shard.text_field))
-        hashes = np.concatenate([ngram_hashes(words, length) for length in lengths])
+        runs = Runs(documents.text_of(record, shard.text_field))
+        hashes = np.concatenate([runs.hashes(length) for length in lengths])
         places = np.minimum(np.searchsorted(known, hashes), len(known) - 1)
         found = places[known[places] == hashes]
         return Dropped(f"overlaps {labels[owners[found[0]]]}") if len(found) else record

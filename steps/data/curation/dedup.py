@@ -15,7 +15,6 @@ from steps.data.sources.records import Record
 from steps.data.sources.source import as_corpus
 
 _MINHASH_DEFAULTS = {"ngram": 5, "bands": 14, "rows": 8}  # FineWeb's (Penedo et al., arXiv 2406.17557).
-_NGRAMS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +57,9 @@ def _dedup(config: DedupConfig) -> None:
     from steps.data.curation.repeats import find_repeats
 
     curation, is_exact = config.open(), config.method == "exact"
-    repeats_in = find_repeats(curation, partial(_keys_function, config))
+    make_keys_of = partial(_keys_function, config.method, config.ngram, config.bands, config.rows)
+    # An attempt with an earlier release may have left keys of MinHash, which would match none of ours.
+    repeats_in = find_repeats(curation, make_keys_of, "keys" if is_exact else "bands")
     dropped = Dropped("duplicate" if is_exact else "near duplicate")
 
     def judge_of(shard: Shard) -> Judge:
@@ -74,30 +75,17 @@ def _dedup(config: DedupConfig) -> None:
     curation.write(judge_of)
 
 
-def _keys_function(config: DedupConfig) -> Callable[[str], list[bytes]]:
+def _keys_function(method: str, ngram: int, bands: int, rows: int) -> Callable[[str], list[bytes]]:
     """Return a function that gives a text's keys. Texts that share any key are repeats."""
     from steps.data.curation.repeats import KEY_BYTES
 
     def key(data: bytes, band: int = 0) -> bytes:
         return hashlib.blake2b(data, digest_size=KEY_BYTES, salt=band.to_bytes(4)).digest()
 
-    if config.method == "exact":
+    if method == "exact":
         return lambda text: [key(text.encode())]
 
-    from datasketch import MinHash
+    from steps.data.curation.minhash import Bands
 
-    from steps.data.curation.words import ngram_hashes, word_hashes
-
-    sketch = MinHash(config.bands * config.rows, seed=1, hashfunc=int, scheme="affine32")
-
-    def band_keys(text: str) -> list[bytes]:
-        if not len(words := word_hashes(text)):
-            return [key(text.encode())]
-        ngrams = ngram_hashes(words, min(config.ngram, len(words))) >> 32
-        sketch.clear()
-        for start in range(0, len(ngrams), _NGRAMS_AT_ONCE):
-            sketch.update_batch(ngrams[start : start + _NGRAMS_AT_ONCE].tolist())
-        bands = sketch.hashvalues.reshape(config.bands, config.rows)
-        return [key(values.tobytes(), band) for band, values in enumerate(bands, 1)]
-
-    return band_keys
+    bands_of = Bands(ngram, bands, rows).of
+    return lambda text: [key(data, band) for band, data in enumerate(bands_of(text), 1)] or [key(text.encode())]

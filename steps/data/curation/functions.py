@@ -25,6 +25,7 @@ class MapConfig(CurationConfig):
     fn: Callable[[Record], Record | None] = recorded_field()
 
     needs_text = False
+    may_move_text = True
 
 
 def filter_step(name: str, source: Any, *, keep: Any, workers: int | None = None, **options: Any) -> ExecutorStep:
@@ -55,10 +56,12 @@ def map_step(
 
 
 def _filter(config: FilterConfig) -> None:
+    tests, field = config.keep, config.source.text_field
+
     def judge(documents: Documents, record: Record, number: int) -> Record | Dropped:
-        for position, test in enumerate(config.keep, 1):
+        for position, test in enumerate(tests, 1):
             if _is_datatroves(test):
-                result = _ask_datatrove(test, documents, record, config.source.text_field)
+                result = _ask_datatrove(test, documents, record, field)
             else:
                 result = _call(test, documents, record)
             if isinstance(result, tuple | list) and result and result[0] is False:
@@ -68,25 +71,22 @@ def _filter(config: FilterConfig) -> None:
                 return Dropped(str(reason or _name_of(test, position)))
         return record
 
-    config.open().write(lambda shard: judge, config.keep)
+    config.open().write(lambda shard: judge, tests)
 
 
 def _map(config: MapConfig) -> None:
-    field = config.source.text_field
+    fn, field = config.fn, config.source.text_field
 
     def judge(documents: Documents, record: Record, number: int) -> Record | Dropped:
-        had_text = "text" in record
-        if (result := _call(config.fn, documents, record)) is None:
+        if (result := _call(fn, documents, record)) is None:
             return Dropped("the function returned None")
         if not isinstance(result, dict):
             raise documents.error(
                 f"the function must return a dict or None, not {result!r:.60}; return record | {{{field!r}: ...}}"
             )
-        if number == 0 and field != "text" and field in result and "text" in result and not had_text:
-            print(f"warning: later steps read {field!r}; for the new field, pass them Source(step, text_field='text')")
         return result
 
-    config.open().write(lambda shard: judge, [config.fn])
+    config.open().write(lambda shard: judge, [fn])
 
 
 def _call(fn: Callable[[Any], Any], documents: Documents, argument: Any) -> Any:

@@ -19,7 +19,7 @@ from steps.data import shard_map
 from steps.data.curation.findings import Findings, write_findings
 from steps.data.curation.state_watch import StateWatch
 from steps.data.sources.documents import Documents
-from steps.data.sources.files import File, list_files, split_large, warn_about_stray_text
+from steps.data.sources.files import File, list_files, split_large
 from steps.data.sources.records import Record
 from steps.data.sources.source import Source
 
@@ -59,7 +59,7 @@ class Curation:
     """A source in shards, whose bounds depend only on its files. So the output is the same for any worker count."""
 
     def __init__(self, source: Source, output_path: str, workers: int | None) -> None:
-        warn_about_stray_text(files := list_files(source))
+        files = list_files(source)
         share = sum(file.size or 0 for file in files) // _WANTED_SHARDS
         most_bytes = min(max(share, _LEAST_SHARD_BYTES), shard_map.SHARD_BYTES)
         files = split_large(files, most_bytes)
@@ -71,6 +71,7 @@ class Curation:
     def write(self, judge_of: Callable[[Shard], Judge], functions: Sequence[object] = ()) -> None:
         """Make the last pass. `judge_of` is called once in the process of each shard.
 
+        Each shard gets a pickle of it, so it should not hold the config, which may list thousands of files.
         `functions` are those of the user's that the judge calls. With several shards, they must keep no state.
         """
         folder, store = self._folder, store_for(self._folder)
@@ -103,8 +104,8 @@ def _write_shard(
             findings.drop(result.reason, record.get(shard.text_field, record))
             continue
         try:
-            line = json.dumps(result, ensure_ascii=False, default=_as_json)
-        except (TypeError, ValueError) as error:
+            line = _as_line(result)
+        except (TypeError, ValueError, RecursionError) as error:
             raise documents.error(f"the record cannot be written as JSON ({error}); use plain values") from None
         parts.add(line)
     watch.check()
@@ -139,6 +140,15 @@ class _Parts:
         store_for(self._folder).write(f"{self._folder}/{name}", data := gzip.compress(self.lines, 3, mtime=0))
         self.sizes[name] = len(data)
         self.lines.clear()
+
+
+def _as_line(record: Record) -> str:
+    """JSON has neither NaN nor infinity, so they become null."""
+    try:
+        return json.dumps(record, ensure_ascii=False, allow_nan=False, default=_as_json)
+    except ValueError:
+        finite = json.loads(json.dumps(record, default=_as_json), parse_constant=lambda _: None)
+        return json.dumps(finite, ensure_ascii=False)
 
 
 def _as_json(value: Any) -> Any:

@@ -27,8 +27,11 @@ _DOCUMENT = np.dtype("<u4")
 KeysOf = Callable[[str], list[bytes]]
 
 
-def find_repeats(curation: Curation, make_keys_of: Callable[[], KeysOf]) -> Callable[[Shard], np.ndarray]:
-    """Make the first two passes. Return a function that says which of a shard's documents are repeats."""
+def find_repeats(curation: Curation, make_keys_of: Callable[[], KeysOf], stage: str) -> Callable[[Shard], np.ndarray]:
+    """Make the first two passes. Return a function that says which of a shard's documents are repeats.
+
+    `stage` names the first pass.
+    """
     folder, shards = curation.map.folder, len(curation.shards)
 
     def are_whole(names: list[str], sizes: dict[str, int], groups: int, dtype: np.dtype) -> bool:
@@ -39,7 +42,7 @@ def find_repeats(curation: Curation, make_keys_of: Callable[[], KeysOf]) -> Call
     def has_keys(result: dict[str, Any], sizes: dict[str, int]) -> bool:
         return are_whole(result["files"], sizes, _BUCKETS, _ENTRY)
 
-    sent = curation.map.run("keys", partial(_send_keys, make_keys_of, folder), curation.shards, has_keys)
+    sent = curation.map.run(stage, partial(_send_keys, make_keys_of, folder), curation.shards, has_keys)
     curation.etags += [etag for each in sent for etag in each["etags"]]
     keys, key_files = sum(each["keys"] for each in sent), [name for each in sent for name in each["files"]]
     jobs = min(keys // (4 * _MOST_KEYS) + 1, _BUCKETS)

@@ -11,7 +11,8 @@ from infra import open_file
 from infra.storage.schemes import is_on_hub
 from steps.data.sources import hub
 from steps.data.sources.files import File, list_files
-from steps.data.sources.records import LONGEST_RECORD, Record, RecordFile
+from steps.data.sources.json_records import LONGEST_RECORD
+from steps.data.sources.records import Record, RecordFile
 from steps.data.sources.source import Source
 
 _PIECE_CHARACTERS = 2**15
@@ -53,13 +54,23 @@ class Documents(RecordFile):
         if self.format.kind != "text":
             yield from self.records()
             return
-        text = ""
+        texts, length = [], 0
         for piece in self:
-            if len(text := text + piece.text) > LONGEST_RECORD:
+            texts.append(piece.text)
+            if (length := length + len(piece.text)) > LONGEST_RECORD:
                 raise self.error(f"as a record, a text may have {LONGEST_RECORD:,} characters; split the file")
-        if text:
+        if length:
             self.line = 1
-            yield {self._field: text}
+            yield {self._field: "".join(texts)}
+
+    def records(self, only: str | None = None) -> Iterator[Record]:
+        for record in super().records(only):
+            if self.file.is_field_assumed and self._field in record and isinstance(record.get("text"), str):
+                raise self.error(
+                    f"the text must be in one known field, and after map_step this record has both {self._field!r} and "
+                    f"'text'; pass that step on as Source(step, text_field='text'), or with {self._field!r}"
+                )
+            yield record
 
     def _text_chunks(self) -> Iterator[str]:
         file, is_named_text = self.as_text(), self.file.stated_format or ".txt" in self.url.lower()
@@ -73,7 +84,7 @@ class Documents(RecordFile):
             yield chunk
 
     def _is_record(self, line: str) -> bool:
-        return line.startswith('{"') and re.search(f'"{re.escape(self._field)}" *:', line) is not None
+        return line.startswith(('{"', '[{"')) and re.search(f'"{re.escape(self._field)}" *:', line) is not None
 
 
 def sample_text(source: Source, characters: int) -> Iterator[str]:

@@ -11,11 +11,10 @@ from executor.process.attempt import running_job
 from infra import InputError
 from infra.storage import store_for
 from infra.storage.schemes import is_in_bucket, is_on_hub, is_on_web_server, is_remote
-from infra.units import plural
 from steps.data.sources import hub
 from steps.data.sources.names import recorded_name, recorded_names
 from steps.data.sources.pins import Pin
-from steps.data.sources.source import Format, Source, format_of, is_glob
+from steps.data.sources.source import Corpus, Format, Source, format_of, is_glob, notes_in
 from steps.data.sources.step_files import check_step_files, is_no_document
 from steps.data.sources.streams import as_text, buffered_span, open_bytes
 
@@ -29,6 +28,7 @@ class File(NamedTuple):
     slices: int = 1
     name: str = ""  # What records call it. Unlike the URL, this holds no secret and no prefix.
     revision: str | None = None  # Only a remote file that is no output of this prefix has one.
+    is_field_assumed: bool = False  # As in `Corpus`.
 
     @property
     def pin(self) -> Pin | None:
@@ -40,8 +40,8 @@ class File(NamedTuple):
 
 
 def list_files(source: Source) -> list[File]:
-    """List a source's files in the order given. A folder or glob is sorted by name, and skips hidden files."""
-    by_place = []
+    """List a source's files in the order given. A folder or glob is sorted, and skips hidden files and notes."""
+    by_place, is_field_assumed = [], isinstance(source, Corpus) and source.is_field_assumed
     for place in source.files:
         if not (matches := sorted(_matches(place, source))):
             raise InputError(f"no file matches {place}; check the path")
@@ -51,21 +51,18 @@ def list_files(source: Source) -> list[File]:
         revision = _revision_of(place, source, is_in_a_step=any(file.url in in_steps for file in matches))
         if revision is not None and [file.url for file in matches] != [place]:
             _pin_list(Pin(recorded_name(place.rstrip("/")), revision), matches, source.listing)
-        found += [file._replace(stated_format=source.format, revision=revision) for file in matches]
+        notes = notes_in(place, [file.url for file in matches], source.format) if len(matches) > 1 else set()
+        found += [
+            file._replace(stated_format=source.format, revision=revision, is_field_assumed=is_field_assumed)
+            for file in matches
+            if file.url not in notes
+        ]
     for url, count in Counter(file.url for file in found).items():
         format_of(url, source.format)
         if count > 1:
             raise InputError(f"the source names {url} {count} times; name it once, and use a weight to repeat it")
     names = recorded_names(file.url for file in found)
     return [file._replace(name=name) for file, name in zip(found, names, strict=True)]
-
-
-def warn_about_stray_text(files: list[File]) -> None:
-    """A text file among JSON Lines or Parquet is most likely a README."""
-    if 0 < len(texts := [file.url for file in files if file.format.kind == "text"]) < len(files):
-        print(
-            f"warning: beside records, this source has {plural(len(texts), 'file')} of plain text, such as {texts[0]}"
-        )
 
 
 def split_large(files: list[File], most_bytes: int) -> list[File]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from infra import InputError
-from steps.data.sources.waiting import RateLimit
+from steps.data.sources.waiting import BusyServer, is_busy
 
 T = TypeVar("T")
 VARIABLES = ("HF_TOKEN", "HF_ENDPOINT")
@@ -74,15 +74,15 @@ def check_access(place: Place) -> None:
 
 
 def _ask(place: Place, request: Callable[[], T]) -> T:
-    limit = RateLimit(place.repository)
+    server = BusyServer(place.repository)
     while True:
         try:
             return request()
         except Exception as error:  # The hub's client also raises the errors of its HTTP library.
             response: Any = getattr(error, "response", getattr(error.__cause__, "response", None))
-            if getattr(response, "status_code", None) != 429:
+            if response is None or not is_busy(response):
                 raise _explained(place, error) from None
-            limit.wait(response.headers)
+            server.wait(response)
 
 
 def _explained(place: Place, error: Exception) -> InputError:

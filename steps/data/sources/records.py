@@ -1,21 +1,20 @@
-"""Read the records of a JSON Lines or Parquet file, in constant memory. Errors name the line or row at fault."""
+"""Read the records of a JSON or Parquet file, in constant memory. Errors name the line or row at fault."""
 
 import contextlib
 import itertools
-import json
-import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, Self
 
 from infra import InputError
-from infra.errors import suggest
+from infra.errors import is_full_disk, suggest
 from steps.data.sources.files import File
-from steps.data.sources.streams import as_text, buffered_span, open_bytes, slice_of_lines
+from steps.data.sources.json_records import SURROGATE, BadRecord, numbered_records
+from steps.data.sources.streams import Span, as_text, buffered_span, open_bytes, slice_of_lines
+from steps.data.sources.unpacking import GZIP_MAGIC, unpacked
 
 Record = dict[str, Any]
-
-LONGEST_RECORD = 2**26  # The limit on a line of JSON Lines, in characters.
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class RecordFile:
@@ -29,7 +28,7 @@ class RecordFile:
         self.file, self.url, self.format, self.line = file, file.url, file.format, 1
         self._start = 0  # The byte or, in Parquet, the row at which the slice begins.
         try:
-            self._stream, etag = open_bytes(self.url, file.pin)
+            self._stream, etag = open_bytes(self.url, file.pin, self.format.compression)
         except OSError as error:
             raise InputError(
                 f"cannot read {self.url}: {error.strerror or type(error).__name__}; check the path"
@@ -54,6 +53,8 @@ class RecordFile:
         except InputError:
             raise
         except Exception as error:  # Each decompressor has errors of its own.
+            if is_full_disk(error):
+                raise
             raise self.error(f"the file is truncated or damaged ({error}); fetch or write it again") from None
 
     def text_of(self, record: Record, field: str) -> str:
@@ -86,28 +87,29 @@ class RecordFile:
 
     def _lines(self) -> Iterator[Record]:
         file = self.as_text()
-        while line := file.readline(LONGEST_RECORD + 1):
-            if len(line) > LONGEST_RECORD:
-                raise self.error(f"a record may have {LONGEST_RECORD:,} characters; split it, or save it as .txt")
-            if not line.isascii() and _SURROGATE.search(line):
-                raise self.error("this is not UTF-8 text; save it as UTF-8")
-            if line := line.lstrip("\ufeff").strip():
-                yield self._parse(line)
-            self.line += 1
-
-    def _parse(self, line: str) -> Record:
         try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise self.error(f"each line must be one JSON object ({error.msg}, column {error.colno}); fix it") from None
-        if not isinstance(record, dict):
-            raise self.error('each line must be one JSON object, such as {"text": "..."}; fix it')
-        return record
+            for line, record in numbered_records(file, may_be_array=not self._start):
+                self.line = line
+                yield record
+        except BadRecord as error:
+            self.line = error.line
+            raise self.error(str(error)) from None
+
+    def _unpack_to_disk(self) -> None:
+        """Parquet is read out of order, so a file that is stored with `Content-Encoding: gzip` needs a copy."""
+        with self._stream as packed:
+            self._stream = tempfile.TemporaryFile()  # noqa: SIM115 (it is closed on exit)
+            packed.seek(0)
+            shutil.copyfileobj(unpacked(buffered_span(packed, self.url), None), self._stream)
 
     def _rows(self, only: str | None) -> Iterator[Record]:
         import pyarrow.parquet
 
-        table = pyarrow.parquet.ParquetFile(buffered_span(self._stream, self.url), buffer_size=2**20, pre_buffer=False)
+        if Span(self._stream, self.url).read(2) == GZIP_MAGIC:
+            self._unpack_to_disk()
+        table = pyarrow.parquet.ParquetFile(
+            buffered_span(self._stream, self.url), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        )
         if only and only not in table.schema_arrow.names:
             raise self._missing(only, table.schema_arrow.names)
         bounds = [0, *itertools.accumulate(table.metadata.row_group(n).num_rows for n in range(table.num_row_groups))]
@@ -127,4 +129,4 @@ class RecordFile:
 
 def without_surrogates(text: str) -> str:
     """Web text sometimes has a lone surrogate (half of an emoji), which JSON can encode and UTF-8 cannot."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    return text if text.isascii() else SURROGATE.sub("\ufffd", text)

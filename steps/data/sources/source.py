@@ -6,12 +6,13 @@ import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
-from executor import ExecutorStep, IdentityConfig, InputError, InputName, added_field, local_input
-from executor.identity.local_files import walk
+from executor import ExecutorStep, IdentityConfig, InputError, InputName, added_field, local_input, runtime_field
+from executor.identity.local_files import files_in, walk
 from executor.step import LocalInput
 from infra.errors import require_choice
 from infra.storage.schemes import SCHEMES, is_on_hub, is_on_web_server, is_remote
 from steps.data.sources import hub
+from steps.data.sources.notes import notes_among
 from steps.data.sources.step_files import is_no_document
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "lzma"}
@@ -47,6 +48,9 @@ class Corpus(Source):
     """A source as it is stored in a step's config: `files` is a tuple, and local files are identified by content."""
 
     kinds: tuple[str, ...] = ()  # The format of each local file, since file names do not enter the hash.
+    has_notes: bool = added_field(False)  # Whether a local folder has files, such as a README, that are left out.
+    # Whether `text_field` was taken over from a step whose function may have put the text into another field.
+    is_field_assumed: bool = runtime_field(default=False)
 
 
 class Format(NamedTuple):
@@ -60,9 +64,22 @@ _STATED_FORMATS = {"parquet": Format("parquet", None)} | {
 }
 
 
+def compression_of(url: str) -> str | None:
+    return COMPRESSIONS.get(os.path.splitext(_name_in(url))[1])
+
+
+def _name_in(url: str) -> str:
+    return (url.partition("?")[0] if is_on_web_server(url) else url).lower()
+
+
+def notes_in(place: str, urls: list[str], stated: str | None) -> set[str]:
+    """Return the files of a folder or a glob that are no documents."""
+    return notes_among(urls, place, lambda url: format_of(url, stated).kind != "text")
+
+
 def format_of(url: str, stated: str | None = None) -> Format:
     """Return a file's format by its ending, unless its source has `stated` one."""
-    stem, ending = os.path.splitext((url.partition("?")[0] if is_on_web_server(url) else url).lower())
+    stem, ending = os.path.splitext(_name_in(url))
     if compression := COMPRESSIONS.get(ending):
         ending = os.path.splitext(stem)[1]
     if stated is not None:
@@ -83,14 +100,39 @@ def as_corpus(given: Any) -> Corpus:
     files = tuple(file for place in places for file in _expand(place, source))
     local = [file.path for file in files if isinstance(file, LocalInput) and not os.path.isdir(file.path)]
     kinds = tuple(format_of(path, source.format).kind for path in local)
-    return Corpus(files, source.text_field, source.revision, source.listing, kinds, format=source.format)
+    folders = [file.path for file in files if isinstance(file, LocalInput) and os.path.isdir(file.path)]
+    return Corpus(
+        files,
+        source.text_field,
+        source.revision,
+        source.listing,
+        kinds,
+        format=source.format,
+        has_notes=any(_has_notes(folder, source.format) for folder in folders),
+        is_field_assumed=source is not given and source.text_field != "text" and _may_move_text(given),
+    )
+
+
+def _has_notes(folder: str, stated: str | None) -> bool:
+    try:
+        paths = [path for path in files_in(folder) if not is_no_document(path)]
+    except OSError:
+        return False  # Hashing the folder reports this.
+    return bool(notes_in(folder, sorted(paths), stated))
+
+
+def _configs_of(given: Any) -> list[Any]:
+    places = given if isinstance(given, list | tuple) else [given]
+    return [getattr(place.step if isinstance(place, InputName) else place, "config", None) for place in places]
+
+
+def _may_move_text(given: Any) -> bool:
+    return any(getattr(config, "may_move_text", False) for config in _configs_of(given))
 
 
 def _text_field_of(given: Any) -> str:
     """A step that passes records on, such as a filter, says where their text is."""
-    places = given if isinstance(given, list | tuple) else [given]
-    steps = [place.step if isinstance(place, InputName) else place for place in places]
-    fields = sorted({getattr(getattr(step, "config", None), "output_text_field", "text") for step in steps})
+    fields = sorted({getattr(config, "output_text_field", "text") for config in _configs_of(given)})
     if len(fields) > 1:
         raise InputError(
             f"a source must have its text in one field, and its parts use {' and '.join(map(repr, fields))}; "
@@ -136,7 +178,8 @@ def _expand(place: Any, source: Source) -> list[Any]:
         raise InputError(
             f"{'no file matches' if is_glob(path) else 'there is no file or folder'} {place}; check the path"
         )
-    return [local_input(match) for match in matches]
+    notes = notes_in(place, matches, source.format)
+    return [local_input(match) for match in matches if match not in notes]
 
 
 def _glob(pattern: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Tell the documents in a step's folder from its other files."""
 
+import functools
 from collections.abc import Collection
 
 from executor.process.attempt import running_job
@@ -26,7 +27,8 @@ def is_no_document(url: str) -> bool:
 
 def check_step_files(urls: Collection[str]) -> set[str]:
     """Refuse a file in a finished step's folder that the step did not make. Return the files that lie in any step."""
-    above = {url: _folders_above(url) for url in urls if is_in_bucket(url) or not is_remote(url)}
+    around = functools.cache(_folders_around)
+    above = {url: around(url.rpartition("/")[0]) for url in urls if is_in_bucket(url) or not is_remote(url)}
     states = read_each(_state_of, {folder for folders in above.values() for folder in folders})
     in_steps = set()
     for url, folders in above.items():
@@ -48,10 +50,10 @@ def _may_have_made(state: State, folder: str, paths: list[str]) -> bool:
     return any(path.removeprefix(f"{folder}/") in state.result.outputs for path in paths)
 
 
-def _folders_above(url: str) -> list[str]:
-    """List the folders around a file, innermost first. Neither the root nor a whole bucket is among them."""
-    parts = url.split("/")
-    return ["/".join(parts[:length]) for length in range(len(parts) - 1, 3 if is_remote(url) else 1, -1)]
+def _folders_around(folder: str) -> list[str]:
+    """List a folder and those around it, innermost first. Neither the root nor a whole bucket is among them."""
+    parts = folder.split("/")
+    return ["/".join(parts[:length]) for length in range(len(parts), 3 if is_remote(folder) else 1, -1)]
 
 
 def _state_of(folder: str) -> State | None:

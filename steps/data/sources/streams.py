@@ -1,7 +1,7 @@
 """Open a source's file as bytes or as text, whatever its location and compression."""
 
 import codecs
-import importlib
+import errno
 import io
 import sys
 from typing import IO, Any
@@ -11,9 +11,13 @@ from infra.storage.schemes import is_in_bucket, is_on_hub, is_remote
 from infra.text import open_text
 from steps.data.sources import hub
 from steps.data.sources.pins import Pin, PinnedBlocks
-from steps.data.sources.waiting import unreachable
+from steps.data.sources.source import compression_of
+from steps.data.sources.unpacking import GZIP_MAGIC, unpacked
+from steps.data.sources.waiting import changed, unreachable
 
 _BUFFER_BYTES = 2**16
+_HEAD_BYTES = 2**12
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class Span(io.RawIOBase):
@@ -36,20 +40,27 @@ class Span(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         try:
-            data = self._stream.read(min(len(buffer), max(self._end - self._stream.tell(), 0)))
+            wanted = min(len(buffer), max(self._end - self._stream.tell(), 0))
+            data = self._stream.read(wanted)
         except InputError:
             raise
         except Exception as error:  # Each storage client has errors of its own.
-            raise unreachable(self._url, error) from None
+            # GCS no longer finds the generation that was opened, and s3fs calls a file with another ETag busy.
+            is_replaced = isinstance(error, FileNotFoundError) or getattr(error, "errno", None) == errno.EBUSY
+            raise changed(self._url) if is_replaced else unreachable(self._url, error) from None
+        if wanted and not data and self._stream.tell() < getattr(self._stream, "size", 0):
+            raise unreachable(self._url, f"the server stopped at byte {self._stream.tell():,}")
         buffer[: len(data)] = data
         return len(data)
 
 
-def open_bytes(url: str, pin: Pin | None = None) -> tuple[IO[bytes], str]:
+def open_bytes(url: str, pin: Pin | None = None, compression: str | None = None) -> tuple[IO[bytes], str]:
     """Return a seekable stream, and the file's ETag or "" if it has none. The file must be the version of its `pin`."""
     if not is_remote(url):
         return open(url, "rb"), ""
-    stream, etag, version = _open_in_bucket(url) if is_in_bucket(url) else _open_on_web(url)
+    stream, etag, version = (
+        _open_in_bucket(url) if is_in_bucket(url) else _open_on_web(url, compression or compression_of(url))
+    )
     if pin is None:
         return stream, etag
     try:
@@ -68,12 +79,13 @@ def _open_in_bucket(url: str) -> tuple[IO[bytes], str, str]:
     return file, etag, f"{details['size']} bytes with CRC {details['crc32c']}" if details.get("crc32c") else etag
 
 
-def _open_on_web(url: str) -> tuple[IO[bytes], str, str]:
+def _open_on_web(url: str, compression: str | None) -> tuple[IO[bytes], str, str]:
     """Return a stream, its ETag and its version. A weak ETag does not vouch for the bytes, so it is no version."""
     from steps.data.sources.web import WebFile
 
-    file = WebFile(*hub.locate(hub.parse(url))) if is_on_hub(url) else WebFile(url, {})
-    etag = file.etag or ""
+    address, headers = hub.locate(hub.parse(url)) if is_on_hub(url) else (url, {})
+    file = WebFile(address, headers, compression)
+    etag = file.etag
     return io.BufferedReader(file, _BUFFER_BYTES), etag, "" if etag.startswith("W/") else etag
 
 
@@ -83,10 +95,12 @@ def buffered_span(stream: IO[bytes], url: str, end: int = sys.maxsize) -> IO[byt
 
 def slice_of_lines(stream: IO[bytes], number: int, slices: int) -> tuple[int, int]:
     """Return the byte range of the lines that begin in one of a file's equal slices."""
-    is_utf16, size = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), stream.seek(0, io.SEEK_END)
+    head, size = stream.read(_HEAD_BYTES), stream.seek(0, io.SEEK_END)
+    # In UTF-16, in gzip or in a JSON array, a newline's byte need not end a record. So the first slice takes them all.
+    is_one_piece = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((*_UTF16_MARKS, GZIP_MAGIC, b"["))
 
     def next_line_from(offset: int) -> int:
-        if offset in (0, size) or is_utf16:  # In UTF-16 a byte says nothing, so the first slice takes all lines.
+        if offset in (0, size) or is_one_piece:
             return offset and size
         stream.seek(offset - 1)
         while (line := stream.readline(_BUFFER_BYTES)) and not line.endswith(b"\n"):
@@ -98,15 +112,4 @@ def slice_of_lines(stream: IO[bytes], number: int, slices: int) -> tuple[int, in
 
 def as_text(stream: Any, compression: str | None) -> IO[str]:
     """Decompress and decode a buffered stream. Bad bytes become surrogates, so that the caller can locate them."""
-    if compression:
-        packed, stream = stream, _decompressed(stream, compression)
-        if not stream.peek(1) and not packed.tell():
-            raise EOFError("it is empty")
-    return open_text(stream, keep_bad_bytes=True)
-
-
-def _decompressed(stream: IO[bytes], compression: str) -> Any:
-    if compression != "zstd":
-        return importlib.import_module(compression).open(stream)
-    zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-    return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
+    return open_text(unpacked(stream, compression), keep_bad_bytes=True)

@@ -26,7 +26,7 @@ from steps.data import shard_map
 from steps.data.shard_map import ShardMap, in_shards, require_one_version
 from steps.data.sources import hub
 from steps.data.sources.documents import check_source
-from steps.data.sources.files import File, list_files, split_large, warn_about_stray_text
+from steps.data.sources.files import File, list_files, split_large
 from steps.data.sources.records import RecordFile
 from steps.data.sources.source import Corpus, as_corpus
 from steps.data.sources.step_files import COUNTS_FILE
@@ -125,7 +125,6 @@ def _check_conversations(source: Corpus, chat: Chat) -> None:
 
 def _tokenize(config: TokenizeConfig) -> None:
     folder, store, files = config.output_path, store_for(config.output_path), list_files(config.source)
-    warn_about_stray_text(files)
     if not config.max_tokens:  # A cap takes the beginning of each file.
         files = split_large(files, shard_map.SHARD_BYTES)
     progress = ShardMap(folder, files, config.workers)

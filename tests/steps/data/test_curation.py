@@ -6,12 +6,14 @@ import json
 import random
 from pathlib import Path
 
+import cloudpickle
 import pyarrow.parquet
 import pytest
 
 from executor import InputError
-from steps import Source, Task, decontaminate_step, dedup_step, filter_step, map_step
-from steps.data.curation.words import word_hashes
+from steps import Source, Task, decontaminate_step, dedup_step, filter_step, map_step, standard_task
+from steps.data.curation.minhash import Bands
+from steps.data.curation.words import ngram_hashes, word_hashes, words_in
 from tests.support.corpus import documents, expected_ids, ids_in, packed, write_tokenizer
 
 
@@ -64,7 +66,7 @@ def test_short_texts_and_scripts_without_spaces(make):
     texts = ["yes", "no", "...", "!!!", chinese, "Yes!", "...", chinese + "了"]
     assert texts_in(make(dedup_step("unique", saved(texts), "minhash"))) == texts[:5]
     plain = "".join(random.Random(0).choices([*map(chr, range(128))], k=2000))
-    assert word_hashes(plain).tolist() == word_hashes(f"{plain} —").tolist()
+    assert words_in(plain) == words_in(f"{plain} —")
 
 
 def test_every_field_is_kept_and_the_text_field_is_passed_on(make):
@@ -179,7 +181,7 @@ def test_datatroves_filters_keep_what_they_keep_in_datatrove(project):
 
 
 def test_vowel_signs_belong_to_their_words():
-    assert len(word_hashes("निम्नलिखित में से कौन सा विकल्प")) == 6
+    assert len(words_in("निम्नलिखित में से कौन सा विकल्प")) == 6
 
 
 def test_the_text_field_is_inherited_and_a_glob_leaves_out_the_summary(make):
@@ -191,3 +193,113 @@ def test_the_text_field_is_inherited_and_a_glob_leaves_out_the_summary(make):
     }
     with pytest.raises(InputError, match="'body' and 'text'"):
         dedup_step("mixed", [filter_step("titles", "a.jsonl", keep=len), bodies])
+
+
+def write_records(name, *records):
+    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return name
+
+
+def test_short_texts_whose_hashes_collide_are_kept(make):
+    titles = ["garden marble yellow engine silver", "window ribbon meadow orange falcon"]
+    titles += ["forest pillow copper kettle river", "castle ribbon island mirror engine"]
+    texts = [*titles, "plumless", "buckeroo"]  # The last two have the same CRC-32.
+    assert texts_in(make(dedup_step("unique", saved([*texts, "Buckeroo!"]), "minhash"))) == texts
+
+
+@pytest.mark.parametrize("count", [2, 9, 9000])
+def test_the_minima_are_datasketchs_and_each_band_names_the_run_of_its_first(count):
+    from datasketch import MinHash
+
+    def minima(text):
+        words, sketch = words_in(text), MinHash(112, seed=1, hashfunc=int, scheme="affine32")
+        sketch.update_batch((ngram_hashes(word_hashes(words), min(5, len(words))) >> 32).tolist())
+        return sketch.hashvalues.reshape(14, 8)
+
+    text = " ".join(f"w{n}" for n in range(count))
+    for number, (ours, theirs) in enumerate(zip(Bands(5, 14, 8).of(text), minima(text), strict=True)):
+        assert ours[:32] == theirs.tobytes()
+        assert minima(ours[32:].decode())[number, 0] == theirs[0]
+
+
+@pytest.mark.parametrize(
+    "layout", [None, "Q: {}\n(A) {}\n(B) {}\n(C) {}\n(D) {}\nA:", "{} A) {} B) {} C) {} D) {} Answer:"]
+)
+def test_a_question_with_lettered_options_is_sought_with_its_answer(make, layout):
+    question, options = "Which gas fills most of air?", ["I and II only", "II and III only", "plain nitrogen", "none"]
+    if layout:
+        record = {"query": layout.format(question, *options), "choices": list("ABCD"), "gold": 2}
+        task = Task(write_records("task.jsonl", record))
+    else:
+        record = {"question": question, "choices": options, "answer": 2, "subject": "air"}
+        task = standard_task("mmlu", source=write_records("task.jsonl", record))
+    listed = " ".join(map("{}. {}".format, "ABCD", options))
+    clean, leaks = [f"Who won? {listed}", question], [f"Quiz: {question} Plain nitrogen.", f"{question} {listed}"]
+    step = decontaminate_step("clean", saved(clean + leaks), task)
+    assert (texts_in(make(step)), step.version) == (clean, 2)
+
+
+@pytest.mark.parametrize(
+    ("question", "stock_phrase"),
+    [
+        ("根据以上材料可以得出的结论是唐朝的长安城人口超过了一百万", "根据以上材料可以得出的结论是"),
+        (
+            "つぎのうちただしいものはどれですか。富士山の標高と琵琶湖の面積について",
+            "つぎのうちただしいものはどれですか",
+        ),
+        ("ข้อใดต่อไปนี้ถูกต้องที่สุดเกี่ยวกับการสังเคราะห์ด้วยแสงของพืชในเวลากลางวัน", "ข้อใดต่อไปนี้ถูกต้องที่สุด"),
+        ("ຂໍ້ໃດຕໍ່ໄປນີ້ຖືກຕ້ອງທີ່ສຸດກ່ຽວກັບການສັງເຄາະແສງຂອງພືດໃນເວລາກາງເວັນ", "ຂໍ້ໃດຕໍ່ໄປນີ້ຖືກຕ້ອງທີ່ສຸດ"),
+    ],
+    ids=["Chinese", "Japanese", "Thai", "Lao"],
+)
+def test_without_spaces_a_leak_is_dropped_and_a_stock_phrase_is_not(make, question, stock_phrase):
+    task = Task(write_records("task.jsonl", {"query": question, "choices": ["yes", "no"], "gold": 0}))
+    filler = question[::-1]
+    clean = [filler + stock_phrase + filler]
+    step = decontaminate_step("clean", saved([*clean, filler + question + filler]), task)
+    assert (texts_in(make(step)), step.version) == (clean, 2)
+
+
+def test_numbers_that_json_lacks_become_null(make):
+    scores = [0.5, float("nan"), float("-inf")]
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": ["a", "NaN", "c"], "x": [[each] for each in scores]}), "a.parquet"
+    )
+    expected = [{"text": "a", "x": [0.5]}, {"text": "NaN", "x": [None]}, {"text": "c", "x": [None]}]
+    assert records_in(make(dedup_step("unique", "a.parquet"))) == expected
+
+
+def test_after_a_map_that_adds_text_the_field_must_be_stated(make):
+    source = Source(write_records("a.jsonl", {"body": "A"}, {"body": "a"}), "body")
+    lower = map_step("lower", source, lambda record: record | {"text": record["body"].lower()})
+    with pytest.raises(InputError, match="has both 'body' and 'text'"):
+        make(dedup_step("unique", lower))
+    assert [len(texts_in(make(dedup_step("unique", Source(lower, field))))) for field in ("text", "body")] == [1, 2]
+
+
+def test_a_readme_is_no_document_and_other_text_beside_records_is_refused(make):
+    Path("set").mkdir()
+    saved(["a"], "set/train.jsonl")
+    assert not dedup_step("unique", "set").config.source.has_notes
+    for name in ("README.md", "LICENSE", "dataset_infos.json"):
+        Path("set", name).write_text("{}")
+    assert dedup_step("unique", "set").config.source.has_notes
+    for source in ("set", "set/*", Source("set", format="jsonl")):
+        assert texts_in(make(dedup_step("unique", source))) == ["a"]
+    Path("set/about.txt").write_text("b")
+    for source in ("set", "set/*"):
+        with pytest.raises(InputError, match=r"about\.txt beside records"):
+            dedup_step("unique", source)
+    assert texts_in(make(dedup_step("unique", ["set/*.jsonl", "set/*.txt"]))) == ["a", "b"]
+
+
+def test_a_shard_is_not_sent_the_names_of_all_files(make, monkeypatch):
+    def spread(call, shards, **_):
+        assert all(cloudpickle.dumps((call, shard)).count(b".txt") < 10 for shard in shards)
+        return list(map(call, shards))
+
+    monkeypatch.setattr("steps.data.shard_map.spread", spread)
+    for number in range(20):
+        Path(f"{number}.txt").write_text("text")
+    for step in (filter_step("a", "*.txt", keep=len), map_step("b", "*.txt", dict), dedup_step("c", "*.txt")):
+        assert counts_in(make(step))["read"] == 20

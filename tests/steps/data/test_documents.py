@@ -91,7 +91,17 @@ def test_a_long_document_is_cut_where_that_changes_no_token(tmp_path):
     ("name", "data", "message"),
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "a.jsonl, line 3: each line must be one JSON object"),
-        ("a.json", b'[\n{"text": "a"}\n]', "a.json, line 1: each line must be one JSON object"),
+        ("a.json", b'[\n{"text": "a"},\n"b"]', "a.json, line 3: a JSON array must hold one object for each record"),
+        (
+            "a.json",
+            b'[\n{"text": "a"}\n{"text": "b"}]',
+            "line 3: a JSON array must hold one object for each record (a c",
+        ),
+        ("a.json", b'[\n{"text": "a"}', "ends before its closing bracket"),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: a file may hold one JSON array"),
+        ("a.json", b'[{"text": "' + b"x" * 2000, "line 1: a record may have 1,000 characters"),
+        ("a.jsonl", b'{"text": "a"} {"text": "b"}', "line 1: each line must be one JSON object"),
+        ("a.jsonl", b'{"text": "a", "x": ' + b"[" * 128 + b"]" * 128 + b"}", "line 1: a record may have 128 levels"),
         (
             "a.jsonl",
             b'{"text": "a"}\n{"Text": "b"}',
@@ -113,7 +123,7 @@ def test_a_long_document_is_cut_where_that_changes_no_token(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_broken_file_is_an_error_by_name_and_line(tmp_path, monkeypatch, name, data, message):
-    monkeypatch.setattr("steps.data.sources.records.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("steps.data.sources.json_records.LONGEST_RECORD", 1000)
     with pytest.raises(InputError, match=re.escape(message)):
         read_file(tmp_path, name, data)
 
@@ -139,19 +149,19 @@ def test_a_file_that_changes_between_two_connections_is_never_spliced(site):
 
 
 def test_folders_and_globs(prefix):
-    for name in ("b/2.jsonl", "b/10.txt", "a.jsonl", ".hidden", ".stepstone/x/state", "b/deep/3.jsonl"):
+    for name in ("b/2.jsonl", "b/10.json", "a.jsonl", ".hidden", ".stepstone/x/state", "b/deep/3.jsonl"):
         store_for(prefix).write(f"{prefix}/{name}", b"")
 
     def names(place):
         return [file.url.removeprefix(f"{prefix}/") for file in list_files(Source((f"{prefix}/{place}",)))]
 
-    assert names("") == ["a.jsonl", "b/10.txt", "b/2.jsonl", "b/deep/3.jsonl"]
+    assert names("") == ["a.jsonl", "b/10.json", "b/2.jsonl", "b/deep/3.jsonl"]
     assert names("**/*.jsonl") == ["a.jsonl", "b/2.jsonl", "b/deep/3.jsonl"]
     assert names("b/*.jsonl") == names("b/2.jsonl") == ["b/2.jsonl"]
     with pytest.raises(InputError, match="no file matches"):
         names("*.parquet")
     with pytest.raises(InputError, match="2 times"):
-        list_files(Source((f"{prefix}/b", f"{prefix}/b/*.txt")))
+        list_files(Source((f"{prefix}/b", f"{prefix}/b/*.json")))
 
 
 @pytest.mark.parametrize(
