@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Mapping
 
+from executor.records.layout import DATASET_CARD_FILE
 from executor.records.outputs import links_in
 from executor.records.state import Former, Result, StepSpec
 from infra.storage import read_each, store_for
@@ -16,7 +17,7 @@ _LARGEST_SEARCHED_BYTES = 2**24
 
 
 def former_of(result: Result, spec: StepSpec | None) -> Former:
-    sizes = _digest(result.outcome, result.outputs)
+    sizes = _digest(result.outcome, _compared(result.outputs))
     return Former(result.content_id, sizes, _digest_of_files(result), spec.inputs if spec else {}, result.checks_itself)
 
 
@@ -35,12 +36,12 @@ def content_id_of(path: str, result: Result, inputs: Mapping[str, str], former: 
 
 
 def _has_same_files(path: str, result: Result, former: Former) -> bool:
-    if former.sizes != _digest(result.outcome, result.outputs):
+    if former.sizes != _digest(result.outcome, _compared(result.outputs)):
         return False
     if former.files and (files := _digest_of_files(result)):
         return files == former.files
     # Some files were too large to be checksummed without need.
-    store, names = store_for(path), result.outputs.keys()
+    store, names = store_for(path), _compared(result.outputs).keys()
     return former.aside is not None and store.checksums(path, names) == store.checksums(former.aside, names)
 
 
@@ -54,7 +55,12 @@ def _names_any(path: str, result: Result, keys: list[str]) -> bool:
 
 def _digest_of_files(result: Result) -> str | None:
     is_complete = result.checks_itself or result.checksums.keys() == result.outputs.keys()
-    return _digest(result.outcome, result.outputs, result.checksums) if is_complete else None
+    return _digest(result.outcome, _compared(result.outputs), _compared(result.checksums)) if is_complete else None
+
+
+def _compared(by_file: Mapping[str, object]) -> dict[str, object]:
+    """No step reads a data set's card, and earlier releases wrote none."""
+    return {name: value for name, value in by_file.items() if name != DATASET_CARD_FILE}
 
 
 def _digest(*parts: object) -> str:

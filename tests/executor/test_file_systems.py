@@ -130,15 +130,15 @@ def test_a_copy_of_an_input_is_output_and_a_step_placed_inside_is_not(project):
 
 def test_odd_characters_in_a_prefix_and_a_name_stay_text(prefix):
     folder = f"{prefix}/{ODD}/lr::{ODD}"
-    for name in ("a.txt", "b[1].txt", "c.jsonl"):
+    for name in ("a.txt", "b[1].txt", "c.md"):
         with open_file(f"{folder}/{name}", "w") as file:
             file.write(name)
     assert store_for(folder).sizes(prefix).keys() == {
-        f"{ODD}/lr::{ODD}/{name}" for name in ("a.txt", "b[1].txt", "c.jsonl")
+        f"{ODD}/lr::{ODD}/{name}" for name in ("a.txt", "b[1].txt", "c.md")
     }
     with open_file(f"{folder}/b[1].txt") as file:
         assert file.read() == "b[1].txt"
-    for pattern, count in (("", 3), ("/*.txt", 2), ("/a.txt", 1), ("/**/*.jsonl", 1)):
+    for pattern, count in (("", 3), ("/*.txt", 2), ("/a.txt", 1), ("/**/*.md", 1)):
         assert len(list_files(Source([folder + pattern]))) == count
     store_for(folder).move(f"{folder}/a.txt", f"{folder}/moved/a.txt")
     assert store_for(folder).sizes(f"{folder}/moved") == {"a.txt": 5}

@@ -269,6 +269,15 @@ def test_numbers_that_json_lacks_become_null(make):
     assert records_in(make(dedup_step("unique", "a.parquet"))) == expected
 
 
+@pytest.mark.slow
+def test_the_datasets_library_loads_a_steps_folder(make):
+    datasets = pytest.importorskip("datasets")
+    folder = make(
+        dedup_step("unique", write_records("a.jsonl", {"text": "a", "x": 0.5}, {"text": "b", "x": float("nan")}))
+    )
+    assert datasets.load_dataset(folder, cache_dir="cache")["train"]["x"][:] == [0.5, None]
+
+
 def test_after_a_map_that_adds_text_the_field_must_be_stated(make):
     source = Source(write_records("a.jsonl", {"body": "A"}, {"body": "a"}), "body")
     lower = map_step("lower", source, lambda record: record | {"text": record["body"].lower()})

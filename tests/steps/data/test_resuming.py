@@ -96,9 +96,11 @@ def test_a_finished_steps_folder_gives_only_the_files_in_its_record(tmp_path):
     update_state(str(folder), lambda _: State("step", "", result=Result("id", "success", 0, 0, outputs, {})))
     for name in ("a.txt", "dropped.json.1a2b3c4d.tmp"):
         (folder / name).write_text("x")
-    (folder / "link").symlink_to(tmp_path / "tokenizer")
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more/b.txt").write_text("x")
+    (folder / "link").symlink_to(tmp_path / "more")
     names = [Path(file.url).name for file in list_files(Source((str(folder),)))]
-    assert names == ["a.txt", "tokenizer.json", "tokenizer_config.json"]
+    assert names == ["a.txt", "b.txt"]
     (folder / "inner").mkdir()
     shutil.copy(folder / "a.txt", folder / "inner/copy.txt")
     for place in ("", "/inner", "/**/*.txt", "/inner/copy.txt"):
