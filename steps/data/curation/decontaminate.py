@@ -75,7 +75,7 @@ def _hashes_of(label: str, config: DecontaminateConfig) -> tuple[Any, set[int]]:
     items, fewest = read_items(config.tasks[label]), min(_FEWEST_WORDS, config.ngram)
     hashes, lengths, short = list[Any](), set[int](), 0
     for question in map(question_of, items):
-        texts = [(question.text, None), (question.text + question.answer, None)]
+        texts: list[tuple[str, int | None]] = [(question.text, None), (question.text + question.answer, None)]
         # A list of options may be common to many questions, so only the run that begins with the question counts.
         texts += [(question.text + question.options, 1)] if question.options else []
         sought = [(runs, count) for text, count in texts if (runs := Runs(text)).words >= fewest]

@@ -80,7 +80,8 @@ class Documents(RecordFile):
             bad = _NOT_TEXT.search(chunk)
             self.line += chunk.count("\n", 0, bad.start() if bad else None)
             if bad:
-                raise self.error("this is not UTF-8 text; save it as UTF-8, or leave the file out")
+                cause = " (it has a NUL character)" if bad[0] == "\0" else ""
+                raise self.error(f"this is not UTF-8 text{cause}; save it as UTF-8, or leave the file out")
             yield chunk
 
     def _is_record(self, line: str) -> bool:
