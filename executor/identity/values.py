@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import sys
 import types
 from collections import deque
 from collections.abc import Generator, Mapping, MappingView
@@ -124,7 +125,7 @@ class Values:
 
     def _put(self, field: str, kind: FieldKind, text: str) -> None:
         self.identities += kind == IDENTITY
-        self.by_kind[kind][field or ROOT] = text
+        self.by_kind[kind][sys.intern(field or ROOT)] = sys.intern(text) if type(text) is str else text
 
     def _add_path(self, marker: Any, field: str, mode: str) -> None:
         kind = IDENTITY if mode == _UNMARKED else _KIND_UNDER[mode]

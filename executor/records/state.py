@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -195,6 +196,8 @@ def new_id() -> str:
     return os.urandom(8).hex()
 
 
+# A glob has values for each of its files, and a driver holds several copies of a state. So those share their texts.
+_MOST_UNSHARED_VALUES = 1000
 _PARTS = {
     "holder": Holder,
     "recipe": StepSpec,
@@ -233,6 +236,8 @@ def build_part(cls: Any, fields: dict[str, Any]) -> Any:
             fields[name] = fields.pop(stored_name)
     if cls is StepSpec and fields.get("omitted") is None:
         _remove_secrets(fields)
+    if cls is StepSpec and len(fields.get("identity") or ()) > _MOST_UNSHARED_VALUES:
+        fields["identity"] = {sys.intern(name): sys.intern(text) for name, text in fields["identity"].items()}
     known = cls.__dataclass_fields__
     if fields.keys() <= known.keys():
         return cls(**fields)
