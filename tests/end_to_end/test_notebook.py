@@ -39,8 +39,11 @@ CELLS = [
     """
     def square(config):
         return {"square": config["x"] ** 3}
-    edited = run_steps([step()])["square"]
-    assert (edited.state, edited.value, len(edited.drift)) == ("cached", {"square": 9}, 1)
+    try:
+        run_steps([step()])
+    except RunFailed as error:
+        refusal = str(error)
+    assert "square: code of square changed" in refusal
     assert run_steps([step()], force=True)["square"].value == {"square": 27}
     """,
     """

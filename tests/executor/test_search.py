@@ -62,7 +62,12 @@ def test_force_reaches_the_trials_that_are_not_known_yet(project):
     project.run("--force", "try/1")
     assert project.ran() == ["try/1"]
     project.run("--force", "data")
-    assert project.ran() == ["after", "data", "try/1", "try/2", "try/3"]
+    assert project.ran() == ["data"]
+    project.edit(
+        'data = step("data")', 'data = step("data", fn=lambda config: (work(config), write(config, "more", "")))'
+    )
+    project.run("--force", "data")
+    assert project.ran() == ["data", "try/1", "try/2", "try/3"]
 
 
 def test_run_only_takes_a_trial_or_a_whole_search(project):
