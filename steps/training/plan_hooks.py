@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -46,6 +46,7 @@ def hooks_for(config: TrainConfig) -> Hooks[TrainConfig]:
         compile_work=compile_work,
         carries_on_despite=carries_on_despite,
         reads_checkpoints_of=starts_from,
+        check_earlier_output=check_earlier_output,
     )
 
 
@@ -84,7 +85,9 @@ def describe_work(config: TrainConfig, declared: TrainConfig | None = None) -> d
     sources, padding, warnings = _describe_sources(config)
     encodings = check_encodings(config, declared)
     warnings += [*useless_settings(config), *encodings.errors, *encodings.warnings]
-    warnings += _outdated_results(config, has_conversations=any("conversations" in each for each in sources.values()))
+    result = _stored_result(config) if config.trainer.loss_scale else None
+    if result and SKIPPED not in result.metrics and result.outcome == "diverged":  # Its record says that it succeeded.
+        warnings.append("it has diverged, or has skipped too many steps to count as trained")
     estimate = _planned_layout(config)
     if (over := -estimate.tightest.free_bytes) > 0:
         hardware = estimate.tightest.hardware
@@ -129,6 +132,13 @@ def starts_from(config: TrainConfig) -> dict[str, int]:
 def carries_on_despite(config: TrainConfig, fields: Collection[str]) -> bool:
     """A run whose evaluation has changed is scored again, and not trained again."""
     return only_touch_evaluation(fields)
+
+
+def check_earlier_output(config: TrainConfig) -> str | None:
+    """A cache that is given by its path shows only now that it holds conversations, so the run kept its version."""
+    if (config.model.num_experts or not config.model.mask_documents) and trains_on_conversations(config.data):
+        return "its padding counted, or its conversations saw each other"
+    return None
 
 
 def advise(config: TrainConfig, changed: Collection[str], earlier: str) -> list[str] | None:
@@ -181,19 +191,11 @@ def _stored_cache(folder: str) -> CacheDescription | None:
     return _stored_caches.get(folder)
 
 
-def _outdated_results(config: TrainConfig, *, has_conversations: bool) -> Iterator[str]:
-    """Warn of a wrong result that an earlier release has stored, where the declaration could not give a new path."""
-    is_corrected = has_conversations and (config.model.num_experts or not config.model.mask_documents)
-    if not (config.output_path and (is_corrected or config.trainer.loss_scale)):
-        return
+def _stored_result(config: TrainConfig) -> RunResult | None:
     try:
-        result = read_result(config.output_path)
+        return read_result(config.output_path) if config.output_path else None
     except InputError:  # A step that reads the result reports the damage.
-        return
-    if result and is_corrected and "data/padding" not in result.metrics and trains_on_conversations(config.data):
-        yield "an earlier release let its padding count, or its conversations see each other; redo it with --force"
-    if result and config.trainer.loss_scale and SKIPPED not in result.metrics and result.outcome == "diverged":
-        yield "it has diverged, or has skipped too many steps to count as trained"
+        return None
 
 
 def _summarise_estimate(estimate: Estimate) -> dict[str, Any]:

@@ -97,3 +97,10 @@ def test_only_the_corrected_results_have_a_new_version():
         assert node_of(run).key == node_of(run_on(text, model)).key
         assert ("eval.conversations_apart" in node_of(run).values.by_kind["recorded"]) == is_corrected
         assert evaluate_step("scores", run, {"b": held_out}).version == 1 + is_corrected
+
+
+def test_an_earlier_run_on_conversations_by_their_path_is_in_doubt_where_they_were_mishandled():
+    folder = write_conversations("chat", random_conversations([9] * 20))
+    doubts = [node_of(run_on(folder, model)).hooks.check_earlier_output() for model in (DENSE, MOE, OPEN)]
+    assert list(map(bool, doubts)) == [False, True, True]
+    assert node_of(run_on(tokens(), MOE)).hooks.check_earlier_output() is None
