@@ -3,7 +3,6 @@
 import itertools
 import math
 import statistics
-from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -11,20 +10,14 @@ from typing import Any
 from executor import Decision, ExecutorStep, Finished, InputError, search_step, unwrap_versioned_value
 from executor.display.table import columns
 from executor.search import Deciding
-from infra.errors import require_choice, require_int, require_number, require_type, suggest
-from steps.analysis.fairness import NOT_ALIKE, scored_alike
+from infra.errors import require_choice, require_int, require_number, require_type
+from steps.analysis.candidates import Metric, Reading, await_reading, evaluation_of, kind_of, stands_for
+from steps.analysis.common_text import agree, scoring_steps
 from steps.analysis.tasks.scoring import METRICS
-from steps.analysis.tasks.step import HarnessTask, final_run_of, is_task_step
+from steps.analysis.tasks.step import HarnessTask
 from steps.config.run import TrainConfig
-from steps.formats.run_result import RunResult, require_result
-from steps.formats.task_scores import lower_is_better, read_task_scores
-from steps.training.given_runs import (
-    Runs,
-    after_searches,
-    by_label,
-    config_of,
-    require_held_out,
-)
+from steps.formats.task_scores import higher_is_better
+from steps.training.given_runs import Runs, after_searches, by_label, config_of, require_held_out
 from steps.training.sweep import grid
 from steps.training.train_step import train_step
 
@@ -33,27 +26,48 @@ _RATES_BY_DEFAULT = 10
 
 @after_searches
 def best_step(
-    name: str, runs: Runs, *, metric: str = "eval/loss", maximize: bool = False, description: str | None = None
+    name: str, runs: Runs, *, metric: Metric = "eval/loss", maximize: bool = False, description: str | None = None
 ) -> ExecutorStep:
-    """Make a search that stands for the run whose final `metric` is lowest, or with `maximize` highest.
+    """Make a search that stands for the run whose final `metric` is best.
 
-    A label with several seeds is scored by their median, and its first run that did not diverge is chosen.
-    Given task steps and a `metric` such as "arc/acc", it stands for the run whose final weights scored best. If the
-    winner scored any other weights, it stands for that task step.
+    Runs whose held-out scores do not compare are scored again on the text that they have in common, in bits per byte
+    if their tokenizers differ. A label with several seeds is scored by their median, and its first run that did not
+    diverge is chosen.
+
+    Args:
+        runs: Training steps by label, or steps that each score one run: `task_step`, `evaluate_step`, or your own that
+            return a number or a dict of numbers. The search stands for the run whose final weights the best one scored,
+            or else for that step itself.
+        metric: A name, such as "arc/acc", or a function from the dict of a run's figures to a number.
+        maximize: Whether the highest is best, for a metric whose direction is not known.
     """
     groups = by_label(runs, "best_step")
-    if maximize and lower_is_better(metric):
-        raise InputError(f"the highest {metric} is the worst; drop maximize=True")
-    for run in itertools.chain(*groups.values()):
-        if is_task_step(run):
-            _check_task_metric(run, metric, maximize)
-            continue
-        config = config_of(run, "best_step")
-        if metric.startswith("eval"):
-            require_held_out(config, run.name)
+    steps = list(itertools.chain(*groups.values()))
+    for step in steps:
+        require_type("a candidate of best_step", step, ExecutorStep)
+    if len(kinds := sorted(set(map(kind_of, steps)))) > 1:
+        raise InputError(f"best_step ranks steps of one kind, not {' and '.join(kinds)}; make a search for each")
+    if not isinstance(metric, str) and not callable(metric):
+        raise InputError(f"metric is a name or a function of a run's figures, not {metric!r:.80}")
+    if isinstance(metric, str) and kinds != ["own steps"]:
+        _sign_of(metric, higher_is_better(metric), maximize)
+        _check_metric(steps, metric)
 
     def decide() -> Deciding:
-        return _Scores(metric, (yield groups), maximize).decision()
+        finished = yield groups
+        reading = yield from await_reading(list(itertools.chain(*finished.values())), metric)
+        if (
+            kinds == ["task steps"]
+            and isinstance(metric, str)
+            and reading.scores
+            and reading.higher_is_better is None
+            and not maximize
+        ):
+            raise InputError(
+                f"it is not known whether a higher {metric} is better; pass maximize=True if so, and otherwise "
+                f"metric=lambda figures: figures[{metric!r}]"
+            )
+        return _Scores(finished, reading, maximize).decision()
 
     return search_step(name, decide, description)
 
@@ -89,11 +103,12 @@ def learning_rate_search(
         require_held_out(config, name)
 
     def decide() -> Deciding:
-        scores = _Scores(metric, {})
+        finished: dict[str, list[Finished]] = {}
         for power in range(cap // reps):
             # Multiply exact decimals, so that 0.1 × 3 gives 0.3.
             rate = float(Fraction(str(first)) * Fraction(str(step)) ** power)
-            scores.add((yield grid(name, config, {"optimizer.learning_rate": [rate]}, seeds=reps, **options)))
+            finished |= yield grid(name, config, {"optimizer.learning_rate": [rate]}, seeds=reps, **options)
+            scores = _Scores(finished, (yield from await_reading(list(itertools.chain(*finished.values())), metric)))
             *_, last = scores.medians.values()
             if last == math.inf or last > scores.medians[scores.best] + threshold:
                 break
@@ -108,50 +123,50 @@ def learning_rate_search(
     return replace(search_step(name, decide), like=train_step(name, config, **options))  # type: ignore[call-arg]
 
 
-def _stands_for(step: ExecutorStep) -> ExecutorStep:
-    return (final_run_of(step) if is_task_step(step) else None) or step
+def _check_metric(steps: list[ExecutorStep], metric: str) -> None:
+    """Refuse what can be refused before anything is trained."""
+    kind = kind_of(steps[0])
+    for step in steps:
+        if kind == "runs" and metric.startswith("eval"):
+            require_held_out(config_of(step, "best_step"), step.name)
+        # Only the harness knows the metrics of its tasks.
+        if kind == "task steps" and not isinstance(step.config.tasks.get(metric.partition("/")[0]), HarnessTask):
+            require_choice("metric", metric, [f"{task}/{name}" for task in step.config.tasks for name in METRICS])
+    is_held_out = kind in ("runs", "evaluations") and metric.startswith("eval")
+    if is_held_out and not agree(evaluations := [evaluation_of(step) for step in steps]):
+        scoring_steps(evaluations)
 
 
-def _check_task_metric(step: ExecutorStep, metric: str, maximize: bool) -> None:
-    task = step.config.tasks.get(metric.partition("/")[0])
-    if not isinstance(task, HarnessTask):  # Only the harness knows the metrics of its tasks.
-        require_choice("metric", metric, [f"{task}/{name}" for task in step.config.tasks for name in METRICS])
-    if metric.endswith(("/acc", "/acc_norm")) and not maximize:
-        raise InputError(f"the lowest {metric} is the worst; pass maximize=True")
+def _sign_of(metric: str, is_higher_better: bool | None, maximize: bool) -> int:
+    if maximize and is_higher_better is False:
+        raise InputError(f"the highest {metric} is the worst; drop maximize=True")
+    return -1 if maximize or is_higher_better else 1
 
 
 class _Scores:
-    """The final `metric` of each run, and the median for each label.
+    """The score of each run, and the median for each label.
 
     Lower is better: a metric to maximise is negated, and a run that diverged scores infinity.
     """
 
-    def __init__(self, metric: str, runs: dict[str, list[Finished]], maximize: bool = False) -> None:
-        self._sign = -1 if maximize else 1
-        self._task_digests: set[str] = set()
-        self.medians: dict[str, float] = {}
-        self._metric, self._scores = metric, dict[str, dict[ExecutorStep, float]]()
-        self._results: list[RunResult] = []
-        self.add(runs)
+    def __init__(self, runs: dict[str, list[Finished]], reading: Reading, maximize: bool = False) -> None:
+        self._metric = reading.metric
+        self._sign = _sign_of(reading.metric, reading.higher_is_better, maximize)
+        signed = {step: self._sign * score for step, score in reading.scores.items()}
+        self._scores = {
+            label: {run.step: signed.get(run.step, math.inf) for run in group} for label, group in runs.items()
+        }
+        self.medians = {label: statistics.median(scores.values()) for label, scores in self._scores.items()}
 
     @property
     def best(self) -> str:
         return min(self.medians, key=self.medians.__getitem__)
-
-    def add(self, runs: dict[str, list[Finished]]) -> None:
-        for label, group in runs.items():
-            self._scores[label] = {run.step: self._read(run) for run in group}
-            self.medians[label] = statistics.median(self._scores[label].values())
 
     def decision(self, *warnings: str) -> Decision:
         if self.medians[best := self.best] == math.inf:
             raise InputError(
                 f"there is no best, since all of {', '.join(self.medians)} diverged; lower the learning rate"
             )
-        if self._metric.startswith("eval") and not scored_alike(self._results):
-            warnings += (NOT_ALIKE,)
-        if len(self._task_digests) > 1:
-            warnings += ("the steps scored different items or examples, so their scores do not compare",)
         several = any(len(scores) > 1 for scores in self._scores.values())
         rows = [("run", f"median {self._metric}", "each seed", "") if several else ("run", self._metric, "", "")]
         for label, scores in self._scores.items():
@@ -159,25 +174,8 @@ class _Scores:
             rows.append((label, self._format(self.medians[label]), each, "best" if label == best else ""))
         winner = next(step for step, score in self._scores[best].items() if score < math.inf)
         finite = [(step, score) for each in self._scores.values() for step, score in each.items() if score < math.inf]
-        by_run = {_stands_for(step): self._sign * score for step, score in finite}
-        return Decision(_stands_for(winner), "\n".join(columns(rows)), warnings, self._metric, by_run)
-
-    def _read(self, run: Finished) -> float:
-        if run.outcome != "success":
-            return math.inf
-        metrics: Mapping[str, float | None]
-        if is_task_step(run.step):
-            tasks = read_task_scores(run.path)
-            metrics = {f"{name}/{key}": value for name, task in tasks.items() for key, value in task.metrics.items()}
-            self._task_digests |= {
-                task.digest for name, task in tasks.items() if name == self._metric.rpartition("/")[0]
-            }
-        else:
-            self._results.append(require_result(run.path))
-            metrics = self._results[-1].metrics
-        if not isinstance(score := metrics.get(self._metric), float):
-            raise InputError(f"{run.step.name} has no metric {self._metric!r}; {suggest(self._metric, metrics)}")
-        return self._sign * score
+        by_run = {stands_for(step): self._sign * score for step, score in finite}
+        return Decision(stands_for(winner), "\n".join(columns(rows)), warnings, self._metric, by_run)
 
     def _format(self, score: float) -> str:
         return "diverged" if score == math.inf else f"{self._sign * score:.4f}"

@@ -4,19 +4,22 @@ import json
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from executor import ExecutorStep, IdentityConfig, InputError, runtime_field, this_output_path
+from executor import ExecutorStep, IdentityConfig, InputError, added_field, runtime_field, this_output_path
 from executor.display.table import columns
 from executor.records.layout import SUMMARY_FILE
 from infra.storage import store_for
 from infra.units import format_count, format_flops
-from steps.analysis.fairness import NOT_ALIKE, scored_alike, unequal_budgets, unequal_tokenizers
+from steps.analysis.common_text import ScoredAgain, scored_again
+from steps.analysis.fairness import measure_of, unequal_budgets, unequal_tokenizers
 from steps.analysis.intervals import Variance, margin_of, total_variance
+from steps.analysis.like_results import like_results
 from steps.analysis.tasks.comparison import compare_tasks_step
 from steps.analysis.tasks.step import is_task_step
-from steps.config.mixture import Mixture
+from steps.config.mixture import Mixture, Portion, label_of
+from steps.formats.common_scores import read_common_scores
 from steps.formats.run_result import HeldOutText, RunResult, require_result
 from steps.shipped import shipped_step
 from steps.training.given_runs import (
@@ -26,6 +29,7 @@ from steps.training.given_runs import (
     config_of,
     require_held_out,
 )
+from steps.training.leaks import refusing_leaks_of
 
 FORMAT = 1
 _UNIGRAM_SAMPLE_TOKENS = 2**24  # How many tokens of each component are counted for the unigram model.
@@ -40,6 +44,7 @@ class CompareConfig(IdentityConfig):
     runs: Mapping[str, list[Any]]
     data: Mixture
     output_path: str = runtime_field(default=this_output_path())
+    scored_again: ScoredAgain = added_field(())
 
 
 @after_searches
@@ -47,7 +52,7 @@ def compare_step(name: str, runs: Runs, **options: Any) -> ExecutorStep:
     """Make a step that writes the runs' held-out losses, by label, to `summary.txt` and `comparison.json`.
 
     A list of runs under one label is one arm, trained with several seeds. Given task steps in place of runs, it
-    compares their scores.
+    compares their scores. Runs whose held-out scores do not compare are first scored again, on their common text.
     """
     groups = by_label(runs, "compare_step")
     if any(are_tasks := [is_task_step(step) for group in groups.values() for step in group]):
@@ -58,19 +63,18 @@ def compare_step(name: str, runs: Runs, **options: Any) -> ExecutorStep:
         for run in group:
             require_held_out(config_of(run, "compare_step"), label)
     data = config_of(groups[min(groups)][0], "compare_step").data
-    return shipped_step(name, _compare, CompareConfig(groups, data), options)
+    every = [run for group in groups.values() for run in group]
+    config = CompareConfig(groups, data, scored_again=scored_again(every))
+    return shipped_step(name, _compare, config, options, hooks=refusing_leaks_of(every))
 
 
 def _compare(config: CompareConfig) -> None:
-    results = {
-        label: [require_result(path) for path in dict.fromkeys(paths)] for label, paths in sorted(config.runs.items())
-    }
-    arms, first = {label: _summarise_arm(each) for label, each in results.items()}, next(iter(results.values()))[0]
-    unigram = _score_unigram(config.data, first.size.steps, first.held_out)
-    finished = [each for group in results.values() for each in group if each.outcome == "success"]
-    lead = _lead(arms) if scored_alike(finished) else None
-    warnings = [] if scored_alike(finished) else [NOT_ALIKE]
-    warnings += [*unequal_tokenizers(finished), *unequal_budgets(results), *_diverged_seeds(arms)]
+    by_path = like_results((path for paths in config.runs.values() for path in paths), config.scored_again)
+    results = {label: [by_path[path] for path in dict.fromkeys(paths)] for label, paths in sorted(config.runs.items())}
+    arms = {label: _summarise_arm(each) for label, each in results.items()}
+    finished = [each for each in by_path.values() if each.outcome == "success"]
+    unigram, lead = _unigram_of(config, finished), _lead(arms, measure_of(finished))
+    warnings = [*unequal_tokenizers(finished), *unequal_budgets(results), *_diverged_seeds(arms)]
     comparison = {"format": FORMAT, "runs": arms, "unigram": unigram, "lead": lead, "warnings": warnings}
     summary = "\n".join([*_table(arms, unigram), "", *(f"WARNING: {each}." for each in warnings), *_verdict(lead), ""])
     for name, text in (("comparison.json", json.dumps(comparison, indent=1)), (SUMMARY_FILE, summary)):
@@ -96,12 +100,14 @@ def _standard_error(arm: Arm, measure: str) -> float:
     return statistics.stdev(seed[measure] for seed in arm["seeds"]) / math.sqrt(len(arm["seeds"]))
 
 
-def _lead(arms: dict[str, Arm]) -> dict[str, Any] | None:
+def _lead(arms: dict[str, Arm], needed: str) -> dict[str, Any] | None:
     """Return the best arm's lead over the next, with Welch's 95% interval if both have several seeds."""
     scored = {label: arm for label, arm in arms.items() if arm["loss"] is not None}
     if len(scored) < 2:
         return None
     measure = "bits_per_byte" if all(arm["bits_per_byte"] for arm in scored.values()) else "loss"
+    if measure == "loss" and needed == "bpb":
+        return None
     best, second = sorted(scored, key=lambda label: scored[label][measure])[:2]
     pair, margin = (arms[best], arms[second]), None
     if all(len(arm["seeds"]) > 1 for arm in pair):
@@ -113,7 +119,7 @@ def _lead(arms: dict[str, Arm]) -> dict[str, Any] | None:
 def _table(arms: dict[str, Arm], unigram: Arm) -> list[str]:
     def score(arm: Arm, measure: str) -> str:
         if arm[measure] is None:
-            return arm["outcome"] if measure == "loss" else ""
+            return arm.get("outcome", "") if measure == "loss" else ""
         return f"{arm[measure]:.4f}" + (f" ± {_standard_error(arm, measure):.4f}" if arm.get("seeds", [])[1:] else "")
 
     rows: list[tuple[str, ...]] = [("run", "held-out loss", "bits/byte", "tokens", "FLOPs", "parameters", "seeds")]
@@ -145,8 +151,21 @@ def _verdict(lead: dict[str, Any] | None) -> list[str]:
     return [f"{ahead} ± {lead['margin']:.4f} {unit} (95% interval).", f"That is {noise}."]
 
 
-def _score_unigram(data: Mixture, steps: int, held_out: HeldOutText) -> dict[str, Any]:
-    """Score a unigram model of the training mixture on the runs' own held-out sequences."""
+def _unigram_of(config: CompareConfig, finished: list[RunResult]) -> Arm:
+    """Score a unigram model of the first arm's data on the text that the runs were scored on, if that is declared."""
+    first, validation = require_result(config.runs[min(config.runs)][0]), config.data.validation
+    if config.scored_again:
+        passages = read_common_scores(dict(config.scored_again)[first.folder]).passages
+        caches = {name: each.tokens if isinstance(each, Portion) else each for name, each in validation.items()}
+        sets = [Portion(caches[name], *span) for name, spans in passages.items() for span in spans]
+        return _score_unigram(config.data, first.size.steps, sets, replace(first.held_out, sequences=None))
+    held_out = (finished or [first])[0].held_out
+    if held_out.sets != {name: label_of(tokens) for name, tokens in validation.items()}:
+        return dict.fromkeys(_MEASURES)
+    return _score_unigram(config.data, first.size.steps, [validation[name] for name in sorted(validation)], held_out)
+
+
+def _score_unigram(data: Mixture, steps: int, sets: list[Any], held_out: HeldOutText) -> Arm:
     import numpy as np
 
     from steps.core.loop.batches import Cut, held_out_windows, scored_tokens
@@ -159,7 +178,7 @@ def _score_unigram(data: Mixture, steps: int, held_out: HeldOutText) -> dict[str
         counts = np.bincount(cache.read(0, _UNIGRAM_SAMPLE_TOKENS), minlength=cache.vocabulary.size) + 1
         frequencies += share * counts / counts.sum()
     surprise, nats, tokens, size = -np.log(frequencies / frequencies.sum()), 0.0, 0, 0.0
-    for _, path in sorted(data.validation.items()):
+    for path in sets:
         for ids, text_bytes in scored_tokens(held_out_windows(TokenCache(path), cut, held_out.sequences), cut):
             nats, tokens, size = nats + surprise[ids].sum(), tokens + len(ids), size + text_bytes
     return {"loss": nats / tokens, "bits_per_byte": nats / math.log(2) / size if size else None}

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from executor import ExecutorStep, Hooks, IdentityConfig, InputError, current_attempt, runtime_field, this_output_path
+from executor import ExecutorStep, IdentityConfig, InputError, current_attempt, runtime_field, this_output_path
 from executor.display.table import columns
 from executor.records.layout import SUMMARY_FILE
 from infra import ResourceConfig
-from infra.errors import require_int
+from infra.errors import require_format, require_int
 from infra.storage import store_for
 from steps.config.mesh import MeshConfig
 from steps.config.mixture import check_tokens
@@ -18,6 +18,7 @@ from steps.config.run import TrainConfig
 from steps.formats.run_result import require_result
 from steps.shipped import shipped_step
 from steps.training.given_runs import after_searches, config_of
+from steps.training.leaks import refusing_leaks_of
 from steps.training.train_step import join_gang
 from steps.training.trained_model import RunModel
 
@@ -84,29 +85,46 @@ def evaluate_step(
     scoring = Scoring.of_run(config, resources, trust_code)
     work = EvaluateConfig(run, dict(sets), max_sequences, scoring)
     options = {"env_vars": run.env_vars, "resources": scoring.resources} | options
-    return shipped_step(name, _evaluate, work, options, hooks=Hooks(check_config=EvaluateConfig.check_config))
+    hooks = replace(refusing_leaks_of([run], work.sets), check_config=EvaluateConfig.check_config)
+    return shipped_step(name, _evaluate, work, options, hooks=hooks)
 
 
-def _evaluate(config: EvaluateConfig) -> None:
-    scoring = config.scoring
+def score_run(
+    run: str, sets: Mapping[str, Any], max_sequences: int | None, scoring: Scoring
+) -> tuple[dict[str, float], dict[str, tuple[int, float]]]:
+    """Return the metrics of a run's final weights, and the tokens and bytes that were scored of each set."""
     current_attempt().doing("loading the model")
     join_gang(scoring.resources, compile_cache=scoring.compile_cache)
-    import jax
-
     from steps.core.finished_model import model_for_scoring, with_stored_weights
     from steps.core.loop.batches import Cut
     from steps.core.loop.held_out import HeldOutSets
     from steps.formats.token_reader import check_caches
 
-    result = require_result(config.run)
-    settings = scoring.model.load(config.run)
-    held_out = HeldOutSets(config.sets, Cut(settings.max_seq_len, scoring.overlap), config.max_sequences)
+    result = require_result(run)
+    settings = scoring.model.load(run)
+    held_out = HeldOutSets(sets, Cut(settings.max_seq_len, scoring.overlap), max_sequences)
     check_caches(list(held_out.caches.values()), settings.vocab_size, result.tokenizer_digest)
     model = model_for_scoring(settings, Precision.parse(scoring.mp), scoring.mesh)
     current_attempt().doing("compiling and scoring")
-    metrics = held_out.evaluate(with_stored_weights(model, config.run), "eval")
+    metrics = held_out.evaluate(with_stored_weights(model, run), "eval")
     if scoring.has_average:
-        metrics |= held_out.evaluate(with_stored_weights(model, config.run, average=True), "eval_ema")
+        metrics |= held_out.evaluate(with_stored_weights(model, run, average=True), "eval_ema")
+    return metrics, held_out.sizes
+
+
+def read_evaluation(folder: str) -> dict[str, float]:
+    try:
+        stored = json.loads(store_for(folder).read(f"{folder}/evaluation.json") or b"")
+        require_format(folder, stored.pop("format"), FORMAT)
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        raise InputError(f"the scores in {folder} are missing or damaged; redo that step with --force") from None
+    return stored
+
+
+def _evaluate(config: EvaluateConfig) -> None:
+    metrics, _ = score_run(config.run, config.sets, config.max_sequences, config.scoring)
+    import jax
+
     if jax.process_index() == 0:
         summary = "\n".join(columns([(name, f"{value:.4f}") for name, value in metrics.items()]))
         for name, text in ((SUMMARY_FILE, summary), ("evaluation.json", json.dumps({"format": FORMAT, **metrics}))):

@@ -5,10 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from infra.units import format_flops
 from steps.formats.run_result import RunResult
 
-NOT_ALIKE = (
-    "the runs were evaluated on different text, so their scores do not compare; "
-    "give them the same validation sets, max_seq_len and eval.eval_batch_size"
-)
 MEASURES = {"loss": "loss", "bpb": "bits_per_byte"}  # By the name that a run's metrics give them.
 _EQUAL_BUDGETS = 1.02  # Whole steps do not use a budget up exactly.
 
@@ -19,6 +15,11 @@ def scored_alike(results: Sequence[RunResult]) -> bool:
 
 def share_tokenizer(results: Sequence[RunResult]) -> bool:
     return len({result.tokenizer_digest for result in results}) <= 1
+
+
+def measure_of(results: Sequence[RunResult]) -> str:
+    """Return "loss" if the runs' scores of one text are over the same tokens, and otherwise "bpb"."""
+    return "loss" if share_tokenizer(results) and scored_alike(results) else "bpb"
 
 
 def unequal_budgets(runs: Mapping[str, Sequence[RunResult]]) -> Iterator[str]:
@@ -33,8 +34,8 @@ def unequal_flops(flops: Mapping[str, Sequence[float]]) -> Iterator[str]:
 
 
 def unequal_tokenizers(results: Sequence[RunResult]) -> Iterator[str]:
-    if not share_tokenizer(results):
-        yield "the runs have different tokenizers, so their losses per token do not compare; go by bits per byte"
+    if measure_of(results) == "bpb":
+        yield "the runs have different tokenizers or begin tokens, so they are compared in bits per byte"
 
 
 def left_out_for_diverging(results: Sequence[RunResult]) -> Iterator[str]:

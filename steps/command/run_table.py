@@ -1,16 +1,17 @@
 """Read a table of runs, as a program writes it or a spreadsheet exports it."""
 
 import csv
-import io
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal, InvalidOperation
 
 from infra import InputError
 from infra.errors import suggest
 from infra.text import read_text
 
 _DELIMITERS = ",;\t"
+_NUMBER = r"\s*\d[\d.,eE+\s-]*"
 
 
 def read_columns(file: str, names: Sequence[str], where: Mapping[str, str]) -> list[list[float]]:
@@ -19,24 +20,62 @@ def read_columns(file: str, names: Sequence[str], where: Mapping[str, str]) -> l
     A loss is never in the thousands, so a comma in that column shows that the file has decimal commas.
     """
     wanted = {_column_name(name): text for name, text in where.items()}
-    rows = {line: row for line, row in _read_rows(file, [*names, *wanted]).items() if wanted.items() <= row.items()}
+    every = _read_rows(file, [*names, *wanted])
+    rows = {line: row for line, row in every.items() if all(_is_same(row[name], wanted[name]) for name in wanted)}
     if not rows:
         raise InputError(f"{file} has no row" + (" that matches --where; check its values" if where else "; add runs"))
+    for line, row in every.items():
+        if line not in rows and all(_is_same(row[name].casefold(), wanted[name].casefold()) for name in wanted):
+            raise InputError(
+                f"{file}, line {line}: only its capitals keep this row from matching --where; spell it alike"
+            )
     decimal = "," if any("," in row["loss"] for row in rows.values()) else "."
     return [
         [_number(row[name], decimal, f"{file}, line {line}: {name}") for name in names] for line, row in rows.items()
     ]
 
 
+def _is_same(cell: str, wanted: str) -> bool:
+    """Compare numbers by their values, so that 0.001 is 1e-3."""
+    try:
+        return cell == wanted or Decimal(cell) == Decimal(wanted)
+    except InvalidOperation:
+        return False
+
+
+def _split(file: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row with the line on which it begins. A quote that is left open would swallow the rows after it."""
+    lines = text.split("\n")
+    # A strict reader refuses a space after a closing quote, which does no harm.
+    tidy = (re.sub(f'" +(?={delimiter}|$)', '"', line) + "\n" for line in lines)
+    reader = csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line, width = 1, 0
+    try:
+        for row in reader:
+            width = width or (len(row) if any(row) else 0)
+            if any(_is_row(each, delimiter, width) for cell in row for each in cell.split("\n")[1:]):
+                raise csv.Error(f"its quote takes in the rows up to line {reader.line_num}")
+            yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{file}, line {line}: this is not CSV ({error}); close each quote at the end of its cell, and double any "
+            "quote inside it"
+        ) from None
+
+
+def _is_row(text: str, delimiter: str, width: int) -> bool:
+    """Whether a line inside a quoted cell looks like a part of another run, and not like more of a note."""
+    cells = text.split(delimiter)
+    numbers = sum(bool(re.fullmatch(_NUMBER, cell)) for cell in cells)
+    return numbers >= 3 or (len(cells) > 1 and len(cells) >= width)
+
+
 def _read_rows(file: str, names: Sequence[str]) -> dict[int, dict[str, str]]:
     """Return each row that is not blank, by its line. The delimiter is whichever splits the header most."""
     text = re.sub(r"\Asep=.(?=\n)", "", read_text(file))  # Excel may name its delimiter on the first line.
     first_line = text.strip().partition("\n")[0]
-    reader = csv.reader(io.StringIO(text), delimiter=max(_DELIMITERS, key=first_line.count), skipinitialspace=True)
-    try:
-        numbered = [(reader.line_num, row) for row in reader]
-    except csv.Error as error:
-        raise InputError(f"{file}, line {reader.line_num}: this is not CSV ({error}); export it again") from None
+    numbered = _split(file, text, max(_DELIMITERS, key=first_line.count))
     rows = {line: [cell.strip() for cell in row] for line, row in numbered if "".join(row).strip()}
     header = [_column_name(cell) for cell in rows.pop(min(rows))] if rows else []
     for name in names:
@@ -50,7 +89,17 @@ def _read_rows(file: str, names: Sequence[str]) -> dict[int, dict[str, str]]:
     for line, row in rows.items():
         if any(row[len(header) :]):
             raise InputError(f"{file}, line {line}: there are more cells than columns; quote a number that has commas")
+        # A cell that was left out moves the later ones to the left. Only notes at the end of a row may be missing.
+        if (missing := header[len(row) :]) and any(_holds_numbers(rows, header.index(name)) for name in missing):
+            raise InputError(
+                f"{file}, line {line}: there are fewer cells than columns; add the missing ones, if only as empty cells"
+            )
     return {line: dict(zip(header, row + [""] * len(header), strict=False)) for line, row in rows.items()}
+
+
+def _holds_numbers(rows: Mapping[int, list[str]], column: int) -> bool:
+    cells = [row[column] for row in rows.values() if column < len(row) and row[column]]
+    return bool(cells) and all(re.fullmatch(_NUMBER, cell) for cell in cells)
 
 
 def _column_name(cell: str) -> str:
@@ -58,7 +107,8 @@ def _column_name(cell: str) -> str:
 
 
 def _number(cell: str, decimal: str, what: str) -> float:
-    text, grouping = re.sub(r"[\s'’]", "", cell), "." if decimal == "," else ","
+    text = re.sub(r"(?<=\d)[\s'’](?=\d{3}(?!\d))", "", cell.removeprefix("'"))  # Only thousands are set apart.
+    grouping = "." if decimal == "," else ","
     if re.fullmatch(rf"\d{{1,3}}([{grouping}]\d{{3}})+([{decimal}]\d*)?", text) and not what.endswith("loss"):
         text = text.replace(grouping, "")
     try:

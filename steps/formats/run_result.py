@@ -76,6 +76,11 @@ class RunResult:
         prefix = "eval" if "eval/loss" in self.metrics else "eval_ema"
         return self.metrics.get(f"{prefix}/{measure}") if self.outcome == "success" else None
 
+    def with_scores(self, scores: dict[str, float], held_out: HeldOutText) -> "RunResult":
+        """Return this result with the held-out scores of another evaluation in place of its own."""
+        kept = {name: value for name, value in self.metrics.items() if not name.startswith("eval")}
+        return dataclasses.replace(self, metrics=kept | scores, held_out=held_out)
+
     def require_score(self, measure: str) -> float:
         if (score := self.held_out_score(measure)) is None:
             raise InputError(f"the run in {self.folder} has no held-out {measure}; use one that was evaluated")

@@ -24,12 +24,16 @@ _FEWEST_SWEEP_VALUES = 3
 
 
 def read_arms(prefix: str, steps: list[dict[str, Any]], specs: dict[str, StepSpec]) -> list[Arm]:
-    """Read the training runs that have begun. Runs that differ only in their seed share a `group`."""
+    """Read the training runs that have begun.
+
+    Runs that differ only in their seed share a `group`, and runs whose held-out scores compare share a `text`.
+    """
     runs = [step for step in steps if step["key"] in specs and "flops" in step["work"].get("training", {})]
     urls = [f"{path_of(prefix, step['key'])}/metrics.jsonl" for step in runs]
     curves = read_each(lambda url: thin(store_for(url).read(url) or b"", _MOST_NUMBERS_ON_PAGE // len(runs)), urls)
     configs = _differing_fields([specs[step["key"]].identity | specs[step["key"]].recorded for step in runs])
     groups: dict[Any, int] = {}
+    texts: dict[Any, int] = {}
     arms, tokenizer_of = [], functools.cache(functools.partial(_tokenizer_of, prefix))
     for step, label, url, config in zip(runs, _labels(runs), urls, configs, strict=True):
         group = groups.setdefault((re.sub(r"-seed\d+$", "", step["name"]), *_without_seed(config).items()), len(groups))
@@ -37,7 +41,19 @@ def read_arms(prefix: str, steps: list[dict[str, Any]], specs: dict[str, StepSpe
         about["is_stale"] = bool(step["drift"] or step["stale_input"])
         tokenizer = next(filter(None, map(tokenizer_of, [step["key"], *_data_inputs(specs[step["key"]])])), None)
         arms.append(about | {"size": step["work"]["training"], "tokenizer": tokenizer} | curves[url])
+        arms[-1]["text"] = texts.setdefault(_held_out_text(specs[step["key"]]), len(texts))
     return arms
+
+
+def _held_out_text(spec: StepSpec) -> tuple[Any, ...]:
+    """Return a value that is equal for runs that are scored on the same held-out tokens."""
+    fields = spec.identity | spec.recorded
+    sets = sorted((field, text) for field, text in fields.items() if field.startswith("data.validation"))
+    batches, size = (fields.get(f"eval.{name}", "") for name in ("max_eval_batches", "eval_batch_size"))
+    if not batches.isdigit():
+        return (*sets,)
+    sequences = int(batches) * int(size if size.isdigit() else fields.get("batch_size", 0))
+    return *sets, sequences, fields.get("model.max_seq_len"), fields.get("overlap")
 
 
 def _data_inputs(spec: StepSpec) -> list[str]:
@@ -85,6 +101,8 @@ def find_sweeps(steps: list[dict[str, Any]], arms: list[Arm]) -> list[dict[str, 
         ]
         about = {"name": step["name"], "field": field, "winner": step.get("search", {}).get("winner")}
         is_scored = any(arm["key"] in step.get("scores", ()) for arm in trials)
+        if not is_scored and len({arm["text"] for arm in trials}) > 1:
+            continue  # The runs' own scores do not compare, and the step's summary has those that do.
         sweeps.append(
             about | {"points": points} | ({"metric": step["metric"], "scores": step["scores"]} if is_scored else {})
         )

@@ -7,7 +7,9 @@ const MOST_ROWS = 1000;
 
 const measure = measureFor(content.arms);
 const byScore = (a, b) => (finalScore(a, measure) ?? 1e30) - (finalScore(b, measure) ?? 1e30) || 0;
-const arms = [...content.arms].sort(byScore);
+// Runs are ranked only among those that were scored on the same text.
+const arms = [...content.arms].sort((a, b) => a.text - b.text || byScore(a, b));
+const severalTexts = arms.some((arm) => arm.text > 0);
 const attempts = content.steps.flatMap((step) => (step.attempts ?? []).map((attempt, index) => ({ step, number: index + 1, ...attempt })));
 const curves = new Curves(arms, new Set(arms.slice(0, MOST_CURVES)));
 
@@ -35,8 +37,9 @@ function warnings() {
     ["drift", "Has a warning in the plan", (step) => step.warnings?.length],
   ].map(([state, text, test]) => content.steps.some(test) && say(state, `${text}: ${some(content.steps.filter(test))}`));
   const told = content.steps.flatMap((step) => (step.search?.warnings ?? []).map((text) => say("drift", `${step.name}: ${text}`)));
-  const tokenizers = "The runs have different tokenizers, so their losses per token do not compare. They are ranked by bits per byte.";
-  const general = [...content.warnings, ...(measure === "bpb" ? [tokenizers] : [])].map((text) => say("drift", text));
+  const tokenizers = "The runs have different tokenizers, so their losses per token do not compare.";
+  const texts = "The runs were scored on different held-out text, so each is ranked only among those of its text. compare_step scores them on one.";
+  const general = [...content.warnings, measure === "bpb" && tokenizers, severalTexts && texts].filter(Boolean).map((text) => say("drift", text));
   const all = [...lines, ...told, ...general].filter(Boolean);
   return all.length && html("section", {}, all);
 }
@@ -78,13 +81,14 @@ function results() {
   const columns = [
     ["run", (arm) => html("label", {}, tick(arm), armName(arm))],
     ...(measure === "loss" ? ["loss", "bpb"] : ["bpb", "loss"]).map(score),
+    ...(severalTexts ? [["held-out text", (arm) => arm.text + 1, true]] : []),
     ["state", (arm) => pill(arm.state)],
     ["steps", (arm) => (arm.last.step === arm.size.steps ? "" : `${whole(arm.last.step ?? 0)} of `) + whole(arm.size.steps), true],
     ["tokens", (arm) => amount(sofar(arm, "tokens")), true],
     ["FLOPs", (arm) => flops(sofar(arm, "flops")), true],
     ["parameters", (arm) => amount(arm.size.parameters), true],
   ];
-  const note = arms.length > MOST_CURVES && faint(`The curves show the best ${MOST_CURVES}; tick others to add them.`);
+  const note = arms.length > MOST_CURVES && faint(`The curves show the ${severalTexts ? "first" : "best"} ${MOST_CURVES}; tick others to add them.`);
   return arms.length && section("Results", note, table(columns, arms));
 }
 

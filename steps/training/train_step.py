@@ -26,6 +26,7 @@ from steps.formats.run_result import RunResult, require_result
 from steps.shipped import shipped_step
 from steps.training.canonical import canonical
 from steps.training.inheritance import fit_branch
+from steps.training.leaks import refusing_leaks
 from steps.training.plan_hooks import hooks_for
 from steps.training.stored_blocks import prepare_to_store
 
@@ -61,7 +62,8 @@ def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
     tracker_variables = [
         name for tracker in unwrap_versioned_value(config).trackers for name in getattr(tracker, "variables", ())
     ]
-    return shipped_step(name, _train, config, options, hooks=hooks_for(config), variables=tracker_variables)
+    hooks = refusing_leaks(hooks_for(config), unwrap_versioned_value(config))
+    return shipped_step(name, _train, config, options, hooks=hooks, variables=tracker_variables)
 
 
 def join_gang(resources: ResourceConfig, *, compile_cache: str | None = None) -> None:

@@ -222,8 +222,10 @@ def test_runs_are_ranked_and_plotted_by_what_compares(browser, project):
     """)
     project.run()
     assert shown(browser, project).texts("#results th")[1] == "bits/byte"
-    scores = [float(text) for text in browser.texts("#results td:nth-child(2)")[:3]]
+    scores = [float(text) for text in browser.texts("#results td:nth-child(2)")[:2]]
     assert scores == sorted(scores)
+    assert browser.texts("#results td:nth-child(4)") == ["1", "1", "1", "2"]
+    assert any("different held-out text" in text for text in browser.texts(".warning"))
     assert any("different tokenizers" in text for text in browser.texts(".warning"))
     last_losses = [run.metrics[-1]["train/loss"] for run in load_runs(project.prefix, "rates") if run.state == "done"]
     assert browser.plotted("sweep")[1]["y"][:2] == last_losses

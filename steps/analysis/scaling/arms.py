@@ -27,12 +27,7 @@ def families_of(folder: str, arms: Any, rules: ScalingRules, options: Mapping[st
             raise InputError(f"an arm's label is a part of its runs' names, and {label!r} cannot be; use a plain word")
         configs[label] = scalable(arms[label])
         require_held_out(configs[label], label)
-    baseline, variant = configs.values()
-    if baseline.data == variant.data and baseline.model.max_seq_len != variant.model.max_seq_len:
-        raise InputError(
-            f"arms with a max_seq_len of {baseline.model.max_seq_len} and {variant.model.max_seq_len} are scored on "
-            "different text, so no verdict can come; give them the same, or compare them with task_step"
-        )
+    baseline, _ = configs.values()
     families = {}
     for label, config in configs.items():
         # Both arms must be scored on the same text, also if their batches differ.

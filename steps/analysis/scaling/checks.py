@@ -13,6 +13,7 @@ _LEAST_GAP = 1.1  # Nearer budgets may buy the very same runs.
 
 def check_sizes(sizes: Sequence[Sequence[float]], same_exponent: bool) -> None:
     """Check that runs of these parameters and tokens can determine a law."""
+    sizes = [[float(f"{value:.9g}") for value in size] for size in sizes]  # Rounding errors make no new size.
     unknowns, fewest_values = (4, 2) if same_exponent else (5, 3)
     remedy = "add runs" if same_exponent else "add runs, or fit one exponent for both terms"
     if (count := len(set(map(tuple, sizes)))) < unknowns:

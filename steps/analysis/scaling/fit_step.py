@@ -8,27 +8,23 @@ from executor import (
     ExecutorStep,
     IdentityConfig,
     InputError,
+    added_field,
     runtime_field,
     this_output_path,
     unwrap_versioned_value,
 )
 from executor.step import substitute
 from infra.errors import require_number, require_type
-from steps.analysis.fairness import (
-    MEASURES,
-    NOT_ALIKE,
-    left_out_for_diverging,
-    scored_alike,
-    share_tokenizer,
-    unequal_tokenizers,
-)
+from steps.analysis.common_text import ScoredAgain, scored_again
+from steps.analysis.fairness import MEASURES, left_out_for_diverging, measure_of, unequal_tokenizers
+from steps.analysis.like_results import like_results
 from steps.analysis.scaling.checks import check_sizes
 from steps.analysis.scaling.isoflop_step import IsoflopConfig
 from steps.analysis.scaling.outputs import write_findings, write_for_people
 from steps.config.run import TrainConfig
-from steps.formats.run_result import require_result
 from steps.shipped import shipped_step
 from steps.training.given_runs import after_searches, config_of, require_held_out
+from steps.training.leaks import refusing_leaks_of
 
 
 @dataclass(frozen=True)
@@ -37,6 +33,7 @@ class FitConfig(IdentityConfig):
     predict: Mapping[str, tuple[float, float]]
     same_exponent: bool
     output_path: str = runtime_field(default=this_output_path())
+    scored_again: ScoredAgain = added_field(())
 
 
 @after_searches
@@ -59,7 +56,8 @@ def fit_step(
     check_sizes([_size_of(config_of(run, "fit_step")) for run in steps], same_exponent)
     require_type("predict", predict or {}, Mapping)
     sizes = {label: _size_of(each) for label, each in (predict or {}).items()}
-    return shipped_step(name, _fit, FitConfig(_in_fixed_order(steps), sizes, bool(same_exponent)), options)
+    config = FitConfig(_in_fixed_order(steps), sizes, bool(same_exponent), scored_again=scored_again(steps))
+    return shipped_step(name, _fit, config, options, hooks=refusing_leaks_of(steps))
 
 
 def _runs_of(step: Any) -> list[Any]:
@@ -86,13 +84,12 @@ def _fit(config: FitConfig) -> None:
     from steps.analysis.scaling.law import Run, describe_fit, fit_law, summarise_fit
     from steps.analysis.scaling.plots import law_against_runs
 
-    results = [require_result(path) for path in dict.fromkeys(config.runs)]
+    results = list(like_results(config.runs, config.scored_again).values())
     finished = [result for result in results if result.outcome == "success"]
-    measure = "loss" if share_tokenizer(finished) else "bpb"
+    measure = measure_of(finished)
     runs = [Run(each.size.parameters, each.size.tokens, each.require_score(measure)) for each in finished]
     fit = fit_law(runs, same_exponent=config.same_exponent)
     found = describe_fit(runs, fit, config.predict)
     found["warnings"] += [*left_out_for_diverging(results), *unequal_tokenizers(finished)]
-    found["warnings"] += [] if scored_alike(finished) else [NOT_ALIKE]
     write_findings(config.output_path, "fit.json", found | {"measure": MEASURES[measure]})
     write_for_people(config.output_path, summarise_fit(found), {"fit": law_against_runs(runs, fit.law)})

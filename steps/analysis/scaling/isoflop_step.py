@@ -4,16 +4,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from executor import ExecutorStep, IdentityConfig, InputError, runtime_field, search_step, this_output_path
+from executor import ExecutorStep, IdentityConfig, InputError, added_field, runtime_field, search_step, this_output_path
 from executor.search import Deciding
 from infra.errors import require_int
-from steps.analysis.fairness import left_out_for_diverging
+from steps.analysis.common_text import ScoredAgain, scored_again
+from steps.analysis.fairness import left_out_for_diverging, measure_of
+from steps.analysis.like_results import like_results
 from steps.analysis.scaling.checks import budget_label, sorted_budgets
 from steps.analysis.scaling.outputs import write_findings, write_for_people
 from steps.analysis.scaling.rules import ScalingRules, checked_rules, scalable
 from steps.analysis.scaling.size_search import MOST_ADDED_SIZES, Curve, Family, search_sizes
 from steps.config.run import TrainConfig
-from steps.formats.run_result import require_result
 from steps.shipped import shipped_step
 from steps.training.given_runs import require_held_out
 
@@ -22,6 +23,7 @@ from steps.training.given_runs import require_held_out
 class IsoflopConfig(IdentityConfig):
     runs: Mapping[str, list[Any]]  # By budget.
     output_path: str = runtime_field(default=this_output_path())
+    scored_again: ScoredAgain = added_field(())
 
 
 def isoflop_step(
@@ -54,18 +56,21 @@ def isoflop_step(
             budget_label(curve.budget): [trial.step for trial in trials.values()]
             for curve, trials in zip(curves, found, strict=True)
         }
-        return shipped_step(name, _find_optima, IsoflopConfig(runs), {})
+        again = scored_again(run for group in runs.values() for run in group)
+        return shipped_step(name, _find_optima, IsoflopConfig(runs, scored_again=again), {})
 
     return search_step(name, decide)
 
 
-def optima_of(runs: Mapping[str, list[str]]) -> dict[str, Any]:
+def optima_of(runs: Mapping[str, list[str]], again: ScoredAgain) -> dict[str, Any]:
     """Describe the optima of finished runs, given as their folders by the label of their budget."""
     from steps.analysis.scaling.optimum import Point, describe_optima
 
-    results = {float(label): [require_result(path) for path in paths] for label, paths in runs.items()}
+    by_path = like_results((path for paths in runs.values() for path in paths), again)
+    results = {float(label): [by_path[path] for path in paths] for label, paths in runs.items()}
+    measure = measure_of([result for result in by_path.values() if result.outcome == "success"])
     points = [
-        Point(budget, result.size.parameters, result.require_score("loss"))
+        Point(budget, result.size.parameters, result.require_score(measure))
         for budget, group in results.items()
         for result in group
         if result.outcome == "success"
@@ -81,6 +86,6 @@ def _find_optima(config: IsoflopConfig) -> None:
     from steps.analysis.scaling.optimum import summarise_optima
     from steps.analysis.scaling.plots import isoflop_curves
 
-    found = optima_of(config.runs)
+    found = optima_of(config.runs, config.scored_again)
     write_findings(config.output_path, "isoflop.json", found)
     write_for_people(config.output_path, summarise_optima(found), {"isoflop": isoflop_curves({"": found})})

@@ -1,5 +1,6 @@
 """Train a baseline and a variant at several budgets, and end in a verdict."""
 
+import itertools
 import math
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ from executor import (
     ExecutorStep,
     IdentityConfig,
     InputError,
+    added_field,
     runtime_field,
     search_step,
     this_output_path,
@@ -17,6 +19,7 @@ from executor import (
 from executor.search import Deciding
 from infra.errors import require_format, require_int
 from infra.units import format_flops
+from steps.analysis.common_text import ScoredAgain, scored_again
 from steps.analysis.scaling.arms import differences, families_of
 from steps.analysis.scaling.checks import budget_label, sorted_budgets
 from steps.analysis.scaling.isoflop_step import optima_of
@@ -27,6 +30,7 @@ from steps.analysis.scaling.size_search import MOST_ADDED_SIZES, Curve, Family, 
 from steps.config.run import TrainConfig
 from steps.formats.tokenizer_files import read_json
 from steps.shipped import shipped_step
+from steps.training.leaks import refusing_leaks_of
 
 Runs = Mapping[str, Mapping[str, list[Any]]]  # By arm, and then by budget.
 # By budget, the baseline's and the variant's run for each seed. Steps start in this order, so both arms meet the same
@@ -44,6 +48,8 @@ class VerdictConfig(IdentityConfig):
     is_final: bool
     warnings: list[str] = runtime_field()
     output_path: str = runtime_field(default=this_output_path())
+    scored_again: ScoredAgain = added_field(())
+    trials_scored_again: Mapping[str, ScoredAgain] = added_field({})  # By arm.
 
 
 def ladder_step(
@@ -76,13 +82,21 @@ def ladder_step(
     curves = _curves(families, sorted_budgets(budgets, 2), sizes)
     looks = looks_between(max(seeds, min(most, 2)), most)  # One seed can never decide.
     baseline, variant = families
+    # Arms with no held-out text in common are refused before any size is tried.
+    scored_again(curve.family.run(curve.budget, curve.first_widths[0]) for curve in curves.values())
 
     def verdict(look: Look, widths: Mapping[Any, int], size_trials: Runs) -> ExecutorStep:
         runs = _by_arm({key: _seeded_runs(curve, widths[key], look.seeds) for key, curve in curves.items()})
         pairs = {budget: list(zip(row, runs[variant][budget], strict=True)) for budget, row in runs[baseline].items()}
         warnings = list(_design_warnings(families, pairs, sizes))
-        config = VerdictConfig(baseline, variant, pairs, size_trials, look, True, warnings)
-        return shipped_step(name, _judge, config, {})
+        seeded = [run for by_budget in runs.values() for row in by_budget.values() for run in row]
+        trials = {label: scored_again(itertools.chain(*arm.values())) for label, arm in size_trials.items()}
+        config = replace(
+            VerdictConfig(baseline, variant, pairs, size_trials, look, True, warnings),
+            scored_again=scored_again(seeded),
+            trials_scored_again={label: again for label, again in trials.items() if again},
+        )
+        return shipped_step(name, _judge, config, {}, hooks=refusing_leaks_of(seeded))
 
     if sizes == 1 and len(looks) == 1:
         return verdict(looks[0], {key: curve.first_widths[0] for key, curve in curves.items()}, {})
@@ -151,7 +165,7 @@ def _design_warnings(families: dict[str, Family], pairs: Pairs, sizes: int) -> I
 
 
 def _is_settled(folder: str) -> bool:
-    """More seeds cannot help once there is a verdict, or once the runs have turned out not to compare."""
+    """More seeds cannot help once there is a verdict, or once a run has diverged."""
     if (verdict := read_json(f"{folder}/verdict.json")) is None:
         raise InputError(f"{folder} has no verdict.json; redo that step with --force")
     require_format(folder, verdict["format"], FORMAT)
@@ -166,9 +180,11 @@ def _judge(config: VerdictConfig) -> None:
         label: {budget: [pair[side] for pair in pairs] for budget, pairs in config.runs.items()}
         for side, label in enumerate((config.baseline, config.variant))
     }
-    verdict = reach_verdict(runs, config.look)
+    verdict = reach_verdict(runs, config.look, config.scored_again)
     verdict["warnings"] += config.warnings
-    optima = {label: optima_of(runs) for label, runs in config.size_trials.items()}
+    optima = {
+        label: optima_of(runs, config.trials_scored_again.get(label, ())) for label, runs in config.size_trials.items()
+    }
     for label, found in optima.items():
         verdict["warnings"] += [
             f"at {format_flops(each['flops'])} FLOPs the best size of {label} is the {each['at_edge']} tried"

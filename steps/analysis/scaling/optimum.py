@@ -6,7 +6,6 @@ points would be pulled aside by those far from the minimum.
 
 import itertools
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from infra.units import format_count, format_flops
 from steps.analysis.intervals import Variance, margin_of
 
 _SAME_BUDGET = 1.05  # Runs whose FLOPs are within this factor belong to one budget.
+_SAME_SIZE = 1 + 1e-6  # Sizes within this factor differ only in how they were rounded.
 _SEED_NOISE = 1.05  # Losses that differ by a larger factor hardly come from one experiment.
 
 
@@ -83,10 +83,13 @@ def _by_budget(points: Sequence[Point]) -> list[list[Point]]:
 
 
 def _losses_by_size(points: list[Point]) -> dict[float, list[float]]:
-    losses = defaultdict(list)
-    for point in points:
-        losses[point.parameters].append(point.loss)
-    return dict(sorted(losses.items()))
+    losses: dict[float, list[float]] = {}
+    size = 0.0
+    for point in sorted(points, key=lambda point: point.parameters):
+        if point.parameters > size * _SAME_SIZE:
+            size = point.parameters
+        losses.setdefault(size, []).append(point.loss)
+    return losses
 
 
 def _disagreeing_repeats(points: Sequence[Point]) -> Iterator[str]:

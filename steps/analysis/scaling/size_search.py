@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from executor import ExecutorStep, Finished, InputError
+from steps.analysis.fairness import measure_of
+from steps.analysis.like_results import await_like_results
 from steps.analysis.scaling.checks import budget_label
 from steps.analysis.scaling.rules import ScalingRules, scale_config
 from steps.config.run import TrainConfig
-from steps.formats.run_result import require_result
 from steps.training.train_step import train_step
 
 MOST_ADDED_SIZES = 3  # For each budget.
@@ -63,6 +64,7 @@ class Trial(NamedTuple):
 def search_sizes(curves: list[Curve], most_added: int) -> Generator[Any, Any, list[dict[int, Trial]]]:
     """Return the trials of each curve by width. This is a part of a search's function, for `yield from`."""
     trials: list[dict[int, Trial]] = [{} for _ in curves]
+    runs: list[dict[int, Finished]] = [{} for _ in curves]
     wanted = [curve.first_widths for curve in curves]
     for _ in range(1 + most_added):
         if not any(wanted):
@@ -71,8 +73,9 @@ def search_sizes(curves: list[Curve], most_added: int) -> Generator[Any, Any, li
             {width: curve.family.run(curve.budget, width) for width in widths}
             for curve, widths in zip(curves, wanted, strict=True)
         ]
-        for known, new in zip(trials, finished, strict=True):
-            known |= {width: Trial(run.step, _loss_of(run)) for width, run in new.items()}
+        for number, new in enumerate(finished):
+            runs[number] |= new
+            trials[number] = (yield from _trials_of(runs[number])) if new else trials[number]
         wanted = [_further_widths(curve, known) for curve, known in zip(curves, trials, strict=True)]
     return [dict(sorted(known.items())) for known in trials]
 
@@ -92,6 +95,10 @@ def _further_widths(curve: Curve, trials: dict[int, Trial]) -> list[int]:
     return [width]
 
 
-def _loss_of(run: Finished) -> float:
-    loss = require_result(run.path).held_out_score("loss")
-    return math.inf if loss is None else loss
+def _trials_of(runs: dict[int, Finished]) -> Generator[Any, Any, dict[int, Trial]]:
+    results = yield from await_like_results(list(runs.values()))
+    measure = measure_of([result for result in results.values() if result.outcome == "success"])
+    losses = {step: result.held_out_score(measure) for step, result in results.items()}
+    return {
+        width: Trial(run.step, math.inf if (loss := losses[run.step]) is None else loss) for width, run in runs.items()
+    }

@@ -11,17 +11,12 @@ from executor.display.table import columns
 from infra import InputError
 from infra.storage import store_for
 from infra.units import format_flops, plural
-from steps.analysis.fairness import (
-    MEASURES,
-    NOT_ALIKE,
-    scored_alike,
-    share_tokenizer,
-    unequal_budgets,
-    unequal_tokenizers,
-)
+from steps.analysis.common_text import ScoredAgain
+from steps.analysis.fairness import MEASURES, measure_of, unequal_budgets, unequal_tokenizers
+from steps.analysis.like_results import like_results
 from steps.analysis.scaling.looks import Look
 from steps.analysis.scaling.speedup import LARGEST_SPEEDUP, Ladder, estimate_speedups, fit_power_law, seeds_to_decide
-from steps.formats.run_result import RunResult, require_result
+from steps.formats.run_result import RunResult
 
 _CONCLUSIONS = {1: "better", -1: "worse", 0: "undecided"}
 _TRENDS = {1: "grows", -1: "shrinks", 0: "unclear"}
@@ -29,30 +24,25 @@ _TRENDS = {1: "grows", -1: "shrinks", 0: "unclear"}
 Arm = list[list[RunResult]]  # A row for each budget, with a run for each seed.
 
 
-def reach_verdict(runs: Mapping[str, Mapping[str, list[str]]], look: Look) -> dict[str, Any]:
+def reach_verdict(runs: Mapping[str, Mapping[str, list[str]]], look: Look, again: ScoredAgain) -> dict[str, Any]:
     """`runs` holds the folders of the baseline and then of the variant, by the label of their budget."""
     (baseline_label, by_budget), (variant_label, _) = runs.items()
     budgets = sorted(by_budget, key=float)
-    baseline, variant = ([[require_result(path) for path in arm[each]] for each in budgets] for arm in runs.values())
+    by_path = like_results((path for arm in runs.values() for row in arm.values() for path in row), again)
+    baseline, variant = ([[by_path[path] for path in arm[each]] for each in budgets] for arm in runs.values())
     results = [result for arm in (baseline, variant) for row in arm for result in row]
     verdict = {"speedup": None, "interval": None, "conclusion": "undecided"}
     about = {"baseline": baseline_label, "variant": variant_label, "seeds": look.seeds}
     if diverged := [result.folder.rpartition("/")[2] for result in results if result.outcome != "success"]:
         reason = f"{', '.join(diverged)} diverged, and the other seeds alone would flatter that arm"
         return verdict | about | {"warnings": [reason]}
-    if share_tokenizer(results) and not scored_alike(results):
-        return verdict | about | {"warnings": [NOT_ALIKE]}
 
-    measure = "loss" if share_tokenizer(results) else "bpb"
+    measure = measure_of(results)
     losses = [np.array([[run.require_score(measure) for run in row] for row in arm]) for arm in (baseline, variant)]
     flops = [np.array([float(row[0].size.flops) for row in arm]) for arm in (baseline, variant)]
     ladder = Ladder(losses[0], losses[1], flops[0], flops[1], _rates(variant) / _rates(baseline))
     found, risk = estimate_speedups(ladder), look.risk_left
     warnings = list(unequal_tokenizers(results))
-    if not scored_alike(results):
-        warnings.append(
-            "each arm has its own held-out tokens; see that they cover the same text, with eval.max_eval_batches=None"
-        )
     for rows in zip(baseline, variant, strict=True):
         warnings += (
             f"{text}; the speed-up allows for that" for text in unequal_budgets(dict(zip(runs, rows, strict=True)))

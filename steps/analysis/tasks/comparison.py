@@ -12,8 +12,9 @@ from executor.records.layout import SUMMARY_FILE
 from infra.storage import store_for
 from steps.analysis.fairness import share_tokenizer, unequal_flops
 from steps.analysis.intervals import Variance, margin_of, total_variance
+from steps.analysis.tasks.step import HarnessTask
 from steps.formats.run_result import require_result
-from steps.formats.task_scores import TaskScores, lower_is_better, read_task_scores, standard_error
+from steps.formats.task_scores import TaskScores, read_task_scores, standard_error
 from steps.shipped import shipped_step
 
 FORMAT = 1
@@ -40,7 +41,9 @@ def compare_tasks_step(name: str, groups: dict[str, list[ExecutorStep]], options
             runs.append(config.model)
             training = unwrap_versioned_value(config.model.config)
             flops[label].append(training.spent_by(config.at or training.steps)[1])
-    return shipped_step(name, _compare, CompareTasksConfig(groups, runs, flops), options)
+    # Version 1 took a higher value of a harness's metric for the better one, unless it knew the metric's name.
+    version = 2 if any(isinstance(task, HarnessTask) for task in first.config.tasks.values()) else 1
+    return shipped_step(name, _compare, CompareTasksConfig(groups, runs, flops), options, version=version)
 
 
 def _compare(config: CompareTasksConfig) -> None:
@@ -68,9 +71,10 @@ def _compare(config: CompareTasksConfig) -> None:
 
 def _compare_metric(arms: Arms, metric: str) -> dict[str, Any]:
     means = {label: statistics.fmean(seed.metrics[metric] for seed in seeds) for label, seeds in arms.items()}
-    if len(means) < 2:
+    directions = {seed.direction_of(metric) for seeds in arms.values() for seed in seeds} - {None}
+    if len(means) < 2 or len(directions) != 1:
         return {"means": means, "lead": None}
-    best, second = sorted(means, key=means.__getitem__, reverse=not lower_is_better(metric))[:2]
+    best, second = sorted(means, key=means.__getitem__, reverse=True in directions)[:2]
     margin = _paired_margin(arms[best], arms[second], metric)
     lead = {"of": best, "over": second, "by": abs(means[best] - means[second]), "margin": margin}
     return {"means": means, "lead": lead}

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import lm_eval
@@ -78,7 +79,11 @@ def run_harness_task(
     found = lm_eval.simple_evaluate(
         model, tasks=[name], num_fewshot=shots, limit=max_items, task_manager=manager, torch_random_seed=None
     )
-    return {task: _scores_of(figures, found["samples"].get(task, [])) for task, figures in found["results"].items()}
+    scores = {task: _scores_of(figures, found["samples"].get(task, [])) for task, figures in found["results"].items()}
+    for task, stated in found["higher_is_better"].items():  # A group whose tasks disagree on a metric has None for it.
+        if task in scores:
+            scores[task] = replace(scores[task], directions={k: v for k, v in stated.items() if isinstance(v, bool)})
+    return scores
 
 
 def _scores_of(figures: dict[str, Any], samples: list[dict[str, Any]]) -> TaskScores:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from infra import InputError
-from steps.config.mixture import Tokens
+from steps.config.mixture import Portion, Tokens
 from steps.core.loop.batches import Cut, held_out_windows, prefetched, read_batch, scored_tokens
 from steps.core.model.inputs import Batch
 from steps.core.model.sharded import ShardedModel
@@ -23,15 +23,25 @@ class Score(NamedTuple):
 
 
 class HeldOutSets:
-    """The sequences on which a model is evaluated: up to `most_sequences` of each set, and always the same ones."""
+    """The sequences on which a model is evaluated: up to `most_sequences` of each set, and always the same ones.
 
-    def __init__(self, sets: Mapping[str, Tokens], cut: Cut, most_sequences: int | None) -> None:
+    A set may be a list of passages from one cache, each of which is cut into sequences by itself.
+    """
+
+    def __init__(self, sets: Mapping[str, Tokens | list[Portion]], cut: Cut, most_sequences: int | None) -> None:
         self._cut = cut
-        self.caches = {name: TokenCache(tokens) for name, tokens in sorted(sets.items())}
-        self._windows = {name: held_out_windows(cache, cut, most_sequences) for name, cache in self.caches.items()}
+        passages = {
+            name: [TokenCache(each) for each in (tokens if isinstance(tokens, list) else [tokens])]
+            for name, tokens in sorted(sets.items())
+        }
+        self.caches = {name: caches[0] for name, caches in passages.items()}
+        self._windows = {
+            name: [window for cache in caches for window in held_out_windows(cache, cut, most_sequences)]
+            for name, caches in passages.items()
+        }
         if empty := [name for name, windows in self._windows.items() if not windows]:
             raise InputError(f"the held-out set {empty[0]} has nothing to score; give it more text, or drop it")
-        self._sizes: dict[str, tuple[int, float]] = {}
+        self.sizes: dict[str, tuple[int, float]] = {}  # The tokens and bytes of each set that has been scored.
 
     def evaluate(self, model: ShardedModel, prefix: str) -> dict[str, float]:
         """Return the metrics of all sets together and of each set, with names that begin with `prefix`."""
@@ -51,9 +61,9 @@ class HeldOutSets:
             return model.place(read_batch(own, self._cut), size)
 
         nats = math.fsum(map(model.nats, prefetched(batch_from, range(0, len(windows), size))))
-        if name not in self._sizes:
-            self._sizes[name] = self._count_tokens_and_bytes(name)
-        return Score(nats, *self._sizes[name])
+        if name not in self.sizes:
+            self.sizes[name] = self._count_tokens_and_bytes(name)
+        return Score(nats, *self.sizes[name])
 
     def _count_tokens_and_bytes(self, name: str) -> tuple[int, float]:
         sizes = [(len(ids), size) for ids, size in scored_tokens(self._windows[name], self._cut)]

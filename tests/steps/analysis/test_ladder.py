@@ -151,19 +151,18 @@ def test_a_further_budget_or_seed_trains_only_its_own_runs(arms, tmp_path, sizes
         assert all(mark in name for name in study.trained)
 
 
-@pytest.mark.parametrize(
-    ("change", "conclusion", "warning"),
-    [
-        ({"outcome": "diverged"}, "undecided", "diverged"),
-        ({"tokenizer_digest": "other"}, "better", "different tokenizers"),
-        ({"held_out_sets": {"other": "text"}}, "undecided", "evaluated on different text"),
-    ],
-)
-def test_an_unequal_comparison_says_so(arms, tmp_path, change, conclusion, warning):
-    study = Study(tmp_path, speedup=2, noise=0.001, changes=lambda name: change if "variant" in name else {})
-    found = study.findings(ladder_step("l", arms, BUDGETS))
-    assert found["conclusion"] == conclusion
-    assert warning in found["summary"]
+def test_a_run_that_diverged_leaves_the_verdict_open(arms, tmp_path):
+    study = Study(tmp_path, speedup=2, changes=lambda name: {"outcome": "diverged"} if "variant" in name else {})
+    found = study.findings(ladder_step("l", arms, BUDGETS, seeds=2, max_seeds=8))
+    assert (found["conclusion"], found["speedup"], found["seeds"]) == ("undecided", None, 2)
+    assert "diverged" in found["summary"]
+
+
+@pytest.mark.parametrize("change", [{"tokenizer_digest": "other"}, {"held_out_sets": {"other": "text"}}])
+def test_stored_scores_of_different_text_give_no_verdict(arms, tmp_path, change):
+    study = Study(tmp_path, changes=lambda name: change if "variant" in name else {})
+    with pytest.raises(InputError, match="stored scores of different text"):
+        study.finish(ladder_step("l", arms, BUDGETS))
 
 
 @pytest.mark.parametrize(

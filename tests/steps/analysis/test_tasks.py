@@ -78,14 +78,12 @@ def test_an_answer_that_cannot_be_scored_is_named(tmp_path, continuation, messag
         score_items({"quiz": read_items(Task(source))}, by_byte, score=None, longest=8)
 
 
-@pytest.mark.parametrize(("metric", "maximize"), [("quiz/acc", False), ("quiz/bits_per_byte", True)])
-def test_choosing_the_worst_is_refused(tmp_path, metric, maximize):
+def test_choosing_the_worst_is_refused(tmp_path):
     run = train_step("run", tiny_config(data=counting_mixture(tmp_path)))
     source_of(tmp_path, [{"context": "a", "continuation": "b"}])
     scores = {"run": task_step("scores", run, {"quiz": Task(tmp_path / "items.jsonl")})}
-    best_step("best", scores, metric=metric, maximize=not maximize)
-    with pytest.raises(InputError, match=f"{metric} is the worst"):
-        best_step("best", scores, metric=metric, maximize=maximize)
+    with pytest.raises(InputError, match="quiz/bits_per_byte is the worst"):
+        best_step("best", scores, metric="quiz/bits_per_byte", maximize=True)
 
 
 def arc(n):
