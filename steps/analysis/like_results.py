@@ -25,8 +25,8 @@ def like_results(runs: Iterable[str], scored_again: ScoredAgain) -> dict[str, Ru
     if other := next((each for each in finished if not _scored_alike([finished[0], each])), None):
         raise InputError(
             f"runs are compared on the same held-out text, and {_name(finished[0])} and {_name(other)} have "
-            "stored scores of different text; pass --force for the run whose drift was accepted, which only "
-            "scores it again"
+            "stored scores of different text, since drift was accepted; to score the older one again with no training, "
+            "change its eval.steps_per_eval and pass --force-drifted"
         )
     return results
 

@@ -53,7 +53,7 @@ def _split(file: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str
     try:
         for row in reader:
             width = width or (len(row) if any(row) else 0)
-            if any(_is_row(each, delimiter, width) for cell in row for each in cell.split("\n")[1:]):
+            if any(_is_row(each, delimiter, width) for cell in row if "\n" in cell for each in cell.split("\n")):
                 raise csv.Error(f"its quote takes in the rows up to line {reader.line_num}")
             yield line, row
             line = reader.line_num + 1
@@ -65,7 +65,7 @@ def _split(file: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str
 
 
 def _is_row(text: str, delimiter: str, width: int) -> bool:
-    """Whether a line inside a quoted cell looks like a part of another run, and not like more of a note."""
+    """Whether a line inside a quoted cell looks like a part of a run, and not like a note."""
     cells = text.split(delimiter)
     numbers = sum(bool(re.fullmatch(_NUMBER, cell)) for cell in cells)
     return numbers >= 3 or (len(cells) > 1 and len(cells) >= width)

@@ -31,7 +31,7 @@ EXPERIMENT = """
     data = text_mixture("corpus.txt", vocab_size=260)
     another_host = {"XDG_CONFIG_HOME": os.path.abspath("another-home")}
     run = train_step("run", TrainConfig(model=model, data=data, steps=2, batch_size=2), env_vars=another_host)
-    tokens = {"text": next(iter(data.components.values())).tokens}
+    tokens = data.validation
     executor_main([run, *(evaluate_step(name, run, tokens, max_sequences=2) for name in os.environ["SCORES"].split())])
 """
 

@@ -63,7 +63,7 @@ def test_runs_are_scored_compared_and_chosen_by_a_task(study):
     runs = {{name: train_step(name, with_changes(config, {{"optimizer.learning_rate": rate}})) for name, rate in rates.items()}}
     tasks = {{"pairs": Task("items.jsonl")}}
     scores = {{name: task_step(f"scores/{{name}}", run, tasks) for name, run in runs.items()}}
-    best = best_step("best", scores, metric="pairs/acc", maximize=True)
+    best = best_step("best", scores, metric="pairs/acc")
     split = {{"mesh": MeshConfig(fsdp=2, tensor=2), "env_vars": {{"JAX_NUM_CPU_DEVICES": 4}}}}
     early, again = task_step("early", runs["quick"], tasks, at=20), task_step("again", best, tasks, **split)
     stages = compare_step("stages", {{"early": early, "late": scores["quick"]}})

@@ -80,10 +80,31 @@ def test_a_spreadsheets_export_reads_like_a_clean_table(fit, tmp_path, text):
         ("parameters,tokens,loss\n1,2,3\n4,5,6", "5 unknowns, and the runs have only 2"),
         ("My runs\nparameters,tokens,loss\n1,2,3", "delete any title"),
         ("", "it is empty"),
+        ('parameters,tokens,loss,note\n1,2,3,ok\n4,5,6,"best\n7,8,9,ok', "line 3: this is not CSV"),
+        ('parameters,tokens,loss,note\n1,2,3,"best\n4,5,6,ok\n7,8,9,"fine"', "line 2: this is not CSV"),
+        ('parameters,tokens,loss,note\n1,2,3,"best\n4,5,6,worst"\n7,8,9,ok', "line 2: this is not CSV"),
+        ('note,parameters,tokens,loss\n"best,1,2,3\nworst",4,5,6', "line 2: this is not CSV"),
+        ('parameters,tokens,loss,note\n1,2,x,"two\nlines"', "line 2: loss must be"),
+        ("parameters,tokens,loss,seed\n1,2,3,1\n4,6,2", "line 3: there are fewer cells"),
+        ("parameters,tokens,loss\n1,20 30,3", "line 2: tokens must be"),
     ],
 )
 def test_a_table_that_cannot_be_fitted(fit, tmp_path, text, message):
     assert message in fit(table(tmp_path, text), status=2)
+
+
+def test_no_row_is_lost_to_its_spelling_and_a_rounding_error_is_no_new_size(fit, tmp_path):
+    rows = [
+        "3e7,3.6,1e-3,a",
+        '110000000,3.5,0.001,"a" ',
+        "110000000.00000001,3.4,0.0010,a",
+        "3e8,3.6,.001,A",
+        "9e9,1,2,a",
+    ]
+    file = table(tmp_path, "\n".join(["flops,parameters,loss,rate,data", *(f"1e18,{row}" for row in rows)]))
+    (budget,) = fit(file, "--isoflop", "--where", "rate=0.001")["budgets"]
+    assert budget["sizes"] == [[3e7, 3.6], [1.1e8, 3.45], [3e8, 3.6]]
+    assert "line 5: only its capitals" in fit(file, "--isoflop", "--where", "data=a", status=2)
 
 
 def test_an_optimum_at_an_edge_is_left_out_of_the_exponent(fit, tmp_path):

@@ -197,11 +197,3 @@ def test_a_difference_that_scaling_erases_is_not_passed_off_as_none(config, tmp_
     partly = Study(tmp_path, noise=0.001).findings(ladder({"model.num_layers": 5, "optimizer.weight_decay": 0.3}))
     assert partly["warnings"] == ["at 1.00e+10 FLOPs both arms scale to the same model.num_layers"]
     assert Study(tmp_path, noise=0.001).findings(ladder({}))["warnings"] == []
-
-
-def test_arms_that_are_scored_on_different_text_get_no_speedup_and_no_more_seeds(arms, tmp_path):
-    study = Study(tmp_path, changes=lambda name: {"held_out_sets": {"other": "text"}} if "variant" in name else {})
-    found = study.findings(ladder_step("l", arms, BUDGETS, seeds=2, max_seeds=8))
-    assert (found["speedup"], found["seeds"]) == (None, 2)
-    with pytest.raises(InputError, match="max_seq_len of 16 and 32"):
-        ladder_step("l", arms | {"variant": with_changes(arms["baseline"], {"model.max_seq_len": 32})}, BUDGETS)

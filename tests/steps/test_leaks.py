@@ -1,0 +1,95 @@
+"""Held-out text that is also trained on is refused, however the two are declared."""
+
+from dataclasses import replace
+
+import pytest
+
+from executor import InputError
+from executor.graph import Graph
+from steps import (
+    Component,
+    Mixture,
+    Portion,
+    Source,
+    branch_step,
+    characters_step,
+    compare_step,
+    dedup_step,
+    evaluate_step,
+    filter_step,
+    tokenize_step,
+    train_step,
+)
+from tests.support.training import tiny_config
+
+TOKENIZER = characters_step("tokenizer", Source("gs://bucket/all.txt", revision="v1"), vocab_size=300)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "texts").mkdir()
+    for name, text in {"texts/a.txt": "one", "texts/b.txt": "two", "copy.txt": "one", "c.txt": "three"}.items():
+        (tmp_path / name).write_text(text)
+
+
+def tokens(source, name="tokens", **options):
+    source = Source(source, revision="v1") if str(source).startswith("gs:") else source
+    return tokenize_step(name, source, tokenizer=TOKENIZER, **options)
+
+
+def mixture(trained, held):
+    return Mixture(components={"text": Component(tokens=trained)}, validation={"held": held})
+
+
+def is_refused(step):
+    try:
+        Graph([step], "/prefix").by_step[step].hooks.check_inputs()
+    except InputError as error:
+        assert "held-out text must not be trained on" in str(error)
+        return True
+    return False
+
+
+def kept(source, name):
+    return tokens(filter_step(name, source, keep=len), f"{name}-tokens")
+
+
+@pytest.mark.parametrize(
+    ("declare", "leaks"),
+    [
+        (lambda: (tokens("c.txt"), tokens("c.txt")), True),
+        (lambda: (Portion(tokens("c.txt"), end=0.91), Portion(tokens("c.txt"), start=0.9)), True),
+        (lambda: (Portion(tokens("c.txt"), end=0.9), Portion(tokens("c.txt", "again"), start=0.9)), False),
+        (lambda: (tokens("c.txt", max_tokens=2), tokens("c.txt", "again")), True),
+        (lambda: (tokens("texts/a.txt"), tokens("copy.txt", "held")), True),
+        (lambda: (tokens("texts"), tokens("texts/b.txt", "held")), True),
+        (lambda: (tokens("texts/*.txt"), tokens(["c.txt", "texts/b.txt"], "held")), True),
+        (lambda: (tokens("texts"), tokens("c.txt", "held")), False),
+        (lambda: (tokens("gs://bucket/*.jsonl"), tokens("gs://bucket/9.jsonl", "held")), True),
+        (lambda: (tokens("gs://bucket/*.jsonl"), tokens("gs://bucket/test/9.jsonl", "held")), False),
+        (lambda: (tokens(dedup_step("unique", "c.txt")), tokens("c.txt", "held")), True),
+        (lambda: (kept("c.txt", "some"), kept("c.txt", "others")), False),
+    ],
+)
+def test_a_validation_set(declare, leaks):
+    assert is_refused(train_step("run", tiny_config(data=mixture(*declare())))) == leaks
+
+
+def test_a_component_counts_only_if_it_is_read():
+    data = mixture(tokens("texts"), held := tokens("c.txt", "held"))
+    data = replace(data, components={**data.components, "late": Component(tokens=held, weight=0)})
+    for step, leaks in ((10, True), (11, False)):
+        assert is_refused(train_step("run", tiny_config(data=replace(data, changes={step: {"late": 1}})))) == leaks
+
+
+def test_ancestors_evaluations_and_comparisons():
+    first, second, third = (tokens(name, f"of/{name}") for name in ("texts/a.txt", "texts/b.txt", "c.txt"))
+    parent = train_step("parent", tiny_config(data=mixture(first, third)))
+    child = branch_step("child", parent, {"data": mixture(second, third)}, weights_only=True)
+    grandchild = branch_step("grandchild", child, {"data": mixture(second, first)}, weights_only=True)
+    assert not is_refused(child)
+    assert is_refused(grandchild)
+    assert is_refused(compare_step("compare", {"only": grandchild}))
+    assert is_refused(evaluate_step("scores", child, {"test": first}))
+    assert not is_refused(evaluate_step("scores", parent, {"test": second}))
