@@ -11,6 +11,7 @@ from infra.errors import suggest
 from infra.text import read_text
 
 _DELIMITERS = ",;\t"
+_SUMMARY = r"((grand |sub)?totals?|sum|average|mean|median):?"
 _NUMBER = r"\s*\d[\d.,eE+\s-]*"
 
 
@@ -87,6 +88,10 @@ def _read_rows(file: str, names: Sequence[str]) -> dict[int, dict[str, str]]:
         if header.count(name) > 1:
             raise InputError(f"{file} has {header.count(name)} columns called {name!r}; keep one")
     for line, row in rows.items():
+        if re.fullmatch(_SUMMARY, row[0], re.IGNORECASE):
+            raise InputError(
+                f"{file}, line {line}: a row called {row[0]!r} sums up the others, and is no run; delete it"
+            )
         if any(row[len(header) :]):
             raise InputError(f"{file}, line {line}: there are more cells than columns; quote a number that has commas")
         # A cell that was left out moves the later ones to the left. Only notes at the end of a row may be missing.

@@ -80,6 +80,7 @@ def test_a_spreadsheets_export_reads_like_a_clean_table(fit, tmp_path, text):
         ("parameters,tokens,loss\n1,2,3\n4,5,6", "5 unknowns, and the runs have only 2"),
         ("My runs\nparameters,tokens,loss\n1,2,3", "delete any title"),
         ("", "it is empty"),
+        ("name,parameters,tokens,loss\na,1,2,3\nTotal,1,2,3", "line 3: a row called 'Total'"),
         ('parameters,tokens,loss,note\n1,2,3,ok\n4,5,6,"best\n7,8,9,ok', "line 3: this is not CSV"),
         ('parameters,tokens,loss,note\n1,2,3,"best\n4,5,6,ok\n7,8,9,"fine"', "line 2: this is not CSV"),
         ('parameters,tokens,loss,note\n1,2,3,"best\n4,5,6,worst"\n7,8,9,ok', "line 2: this is not CSV"),
