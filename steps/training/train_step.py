@@ -27,6 +27,7 @@ from steps.shipped import shipped_step
 from steps.training.canonical import canonical
 from steps.training.chat_runs import training_version, with_chat_settings
 from steps.training.inheritance import fit_branch
+from steps.training.leaks import refusing_leaks
 from steps.training.plan_hooks import hooks_for
 from steps.training.stored_blocks import prepare_to_store
 
@@ -62,10 +63,9 @@ def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
     tracker_variables = [
         name for tracker in unwrap_versioned_value(config).trackers for name in getattr(tracker, "variables", ())
     ]
+    hooks = refusing_leaks(hooks_for(config), unwrap_versioned_value(config))
     version = training_version(config)
-    return shipped_step(
-        name, _train, config, options, version=version, hooks=hooks_for(config), variables=tracker_variables
-    )
+    return shipped_step(name, _train, config, options, version=version, hooks=hooks, variables=tracker_variables)
 
 
 def join_gang(resources: ResourceConfig, *, compile_cache: str | None = None) -> None:

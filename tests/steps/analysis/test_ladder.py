@@ -151,19 +151,18 @@ def test_a_further_budget_or_seed_trains_only_its_own_runs(arms, tmp_path, sizes
         assert all(mark in name for name in study.trained)
 
 
-@pytest.mark.parametrize(
-    ("change", "conclusion", "warning"),
-    [
-        ({"outcome": "diverged"}, "undecided", "diverged"),
-        ({"tokenizer_digest": "other"}, "better", "different tokenizers"),
-        ({"held_out_sets": {"other": "text"}}, "undecided", "evaluated on different text"),
-    ],
-)
-def test_an_unequal_comparison_says_so(arms, tmp_path, change, conclusion, warning):
-    study = Study(tmp_path, speedup=2, noise=0.001, changes=lambda name: change if "variant" in name else {})
-    found = study.findings(ladder_step("l", arms, BUDGETS))
-    assert found["conclusion"] == conclusion
-    assert warning in found["summary"]
+def test_a_run_that_diverged_leaves_the_verdict_open(arms, tmp_path):
+    study = Study(tmp_path, speedup=2, changes=lambda name: {"outcome": "diverged"} if "variant" in name else {})
+    found = study.findings(ladder_step("l", arms, BUDGETS, seeds=2, max_seeds=8))
+    assert (found["conclusion"], found["speedup"], found["seeds"]) == ("undecided", None, 2)
+    assert "diverged" in found["summary"]
+
+
+@pytest.mark.parametrize("change", [{"tokenizer_digest": "other"}, {"held_out_sets": {"other": "text"}}])
+def test_stored_scores_of_different_text_give_no_verdict(arms, tmp_path, change):
+    study = Study(tmp_path, changes=lambda name: change if "variant" in name else {})
+    with pytest.raises(InputError, match="stored scores of different text"):
+        study.finish(ladder_step("l", arms, BUDGETS))
 
 
 @pytest.mark.parametrize(
@@ -198,11 +197,3 @@ def test_a_difference_that_scaling_erases_is_not_passed_off_as_none(config, tmp_
     partly = Study(tmp_path, noise=0.001).findings(ladder({"model.num_layers": 5, "optimizer.weight_decay": 0.3}))
     assert partly["warnings"] == ["at 1.00e+10 FLOPs both arms scale to the same model.num_layers"]
     assert Study(tmp_path, noise=0.001).findings(ladder({}))["warnings"] == []
-
-
-def test_arms_that_are_scored_on_different_text_get_no_speedup_and_no_more_seeds(arms, tmp_path):
-    study = Study(tmp_path, changes=lambda name: {"held_out_sets": {"other": "text"}} if "variant" in name else {})
-    found = study.findings(ladder_step("l", arms, BUDGETS, seeds=2, max_seeds=8))
-    assert (found["speedup"], found["seeds"]) == (None, 2)
-    with pytest.raises(InputError, match="max_seq_len of 16 and 32"):
-        ladder_step("l", arms | {"variant": with_changes(arms["baseline"], {"model.max_seq_len": 32})}, BUDGETS)
