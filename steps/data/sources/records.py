@@ -12,7 +12,7 @@ from infra.errors import is_full_disk, suggest
 from steps.data.sources.files import File
 from steps.data.sources.json_records import SURROGATE, BadRecord, numbered_records
 from steps.data.sources.streams import Span, as_text, buffered_span, open_bytes, slice_of_lines
-from steps.data.sources.unpacking import GZIP_MAGIC, unpacked
+from steps.data.sources.unpacking import GZIP_MAGIC, WindowTooLarge, unpacked
 
 Record = dict[str, Any]
 
@@ -52,6 +52,8 @@ class RecordFile:
             yield
         except InputError:
             raise
+        except WindowTooLarge as error:
+            raise self.error(str(error)) from None
         except Exception as error:  # Each decompressor has errors of its own.
             if is_full_disk(error):
                 raise

@@ -11,6 +11,11 @@ from typing import IO, Any
 GZIP_MAGIC = b"\x1f\x8b"  # Neither UTF-8 nor another of our formats can begin so.
 LARGEST_WINDOW_BYTES = 2**31  # That of `zstd --long=31`, which is more than `xz` ever uses.
 _READ_BYTES = 2**16
+_WINDOW_ERRORS = ("Memory usage limit", "requires too much memory")  # Neither library has a class for this error.
+
+
+class WindowTooLarge(Exception):
+    """A file is sound, but needs more memory to unpack than the limit."""
 
 
 def unpacked(stream: Any, compression: str | None) -> Any:
@@ -50,9 +55,21 @@ class _Streams(io.RawIOBase):
                 self._decompressor = _decompressor_for(self._compression)
             elif self._decompressor.needs_input and not (data := self._packed.read(_READ_BYTES)):
                 raise EOFError("it ends in the middle of a stream")
-            if content := self._decompressor.decompress(data, len(buffer)):
+            if content := self._decompress(data, len(buffer)):
                 buffer[: len(content)] = content
                 return len(content)
+
+    def _decompress(self, data: bytes, most_bytes: int) -> bytes:
+        try:
+            content: bytes = self._decompressor.decompress(data, most_bytes)
+        except Exception as error:
+            if not any(words in str(error) for words in _WINDOW_ERRORS):
+                raise
+            raise WindowTooLarge(
+                f"the window of its compression is past the limit of {LARGEST_WINDOW_BYTES // 2**30} GiB; "
+                "pack it again with a smaller one"
+            ) from None
+        return content
 
     def _start_of_next_stream(self) -> bytes:
         data: bytes = self._decompressor.unused_data or self._packed.read(_READ_BYTES)
@@ -72,7 +89,7 @@ def _decompressor_for(compression: str) -> Any:
     if compression == "bz2":
         return bz2.BZ2Decompressor()
     if compression == "lzma":
-        return lzma.LZMADecompressor(memlimit=LARGEST_WINDOW_BYTES)
+        return lzma.LZMADecompressor(memlimit=LARGEST_WINDOW_BYTES + 2**20)  # Its other state takes a little.
     zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
     window_log = LARGEST_WINDOW_BYTES.bit_length() - 1
     return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: window_log})

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import zlib
 
 import pytest
 
@@ -45,6 +46,16 @@ def test_every_stream_of_an_archive_is_read_or_the_damage_is_named(tmp_path, end
         path.write_bytes(first + damaged)
         with pytest.raises(InputError, match="truncated or damaged"):
             read(path)
+
+
+@pytest.mark.parametrize("ending", ["xz", "zst"])
+def test_a_window_past_the_limit_is_named(tmp_path, ending):
+    block = b"\x02\0\x21\x01\x27\0\0\0"  # The header of an xz block, for LZMA2 with a window of 3 GiB.
+    xz = packed("a.jsonl.xz", TEXTS)[:12] + block + zlib.crc32(block).to_bytes(4, "little") + bytes(20)
+    zstd = b"\x28\xb5\x2f\xfd\0\xac\x01\0\0"  # An empty frame, with a window of 3 GiB.
+    (path := tmp_path / f"a.jsonl.{ending}").write_bytes(xz if ending == "xz" else zstd)
+    with pytest.raises(InputError, match="past the limit of 2 GiB"):
+        read(path)
 
 
 @pytest.mark.parametrize("indent", [None, 1])
