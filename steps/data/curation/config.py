@@ -9,6 +9,7 @@ from infra.errors import require_int
 from steps.data.curation.passes import Curation
 from steps.data.sources import hub
 from steps.data.sources.documents import check_source
+from steps.data.sources.earlier_readings import why_misread
 from steps.data.sources.source import Corpus
 from steps.shipped import shipped_step
 
@@ -33,6 +34,9 @@ class CurationConfig(IdentityConfig):
     def check_inputs(self) -> None:
         check_source(self.source, needs_text=self.needs_text)
 
+    def check_earlier_output(self) -> str | None:
+        return why_misread(self.source)
+
     def open(self) -> Curation:
         return Curation(self.source, self.output_path, self.workers)
 
@@ -43,5 +47,8 @@ ConfigT = TypeVar("ConfigT", bound=CurationConfig)
 def curation_step(
     name: str, fn: Callable[[ConfigT], None], config: ConfigT, options: dict[str, Any], version: int = 1
 ) -> ExecutorStep:
-    hooks = Hooks[ConfigT](check_config=type(config).check_config, check_inputs=type(config).check_inputs)
+    kind = type(config)
+    hooks = Hooks[ConfigT](
+        check_config=kind.check_config, check_inputs=kind.check_inputs, check_earlier_output=kind.check_earlier_output
+    )
     return shipped_step(name, fn, config, options, version=version, hooks=hooks, variables=hub.VARIABLES)

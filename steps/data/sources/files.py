@@ -43,7 +43,7 @@ def list_files(source: Source) -> list[File]:
     """List a source's files in the order given. A folder or glob is sorted, and skips hidden files and notes."""
     by_place, is_field_assumed = [], isinstance(source, Corpus) and source.is_field_assumed
     for place in source.files:
-        if not (matches := sorted(_matches(place, source))):
+        if not (matches := sorted(files_at(place, source))):
             raise InputError(f"no file matches {place}; check the path")
         by_place.append((place, matches))
     in_steps, found = check_step_files([file.url for _, matches in by_place for file in matches]), []
@@ -91,7 +91,8 @@ def _pin_list(pin: Pin, files: list[File], listing: str | None) -> None:
     pin.require_listing(f"files in {recorded_name(listing)}" if listing else "files", entries)
 
 
-def _matches(place: str, source: Source) -> list[File]:
+def files_at(place: str, source: Source) -> list[File]:
+    """List the files at one of a source's places, with any notes among them."""
     from fsspec.utils import glob_translate
 
     listing = source.listing

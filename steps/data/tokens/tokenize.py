@@ -28,6 +28,7 @@ from steps.data import shard_map
 from steps.data.shard_map import ShardMap, in_shards, require_one_version
 from steps.data.sources import hub
 from steps.data.sources.documents import check_source
+from steps.data.sources.earlier_readings import why_misread
 from steps.data.sources.files import File, list_files, split_large
 from steps.data.sources.records import RecordFile
 from steps.data.sources.source import Corpus, as_corpus
@@ -43,9 +44,10 @@ from steps.formats.cache_description import (
     write_description,
 )
 from steps.formats.chat_template import ChatFormat, ChatTemplate, write_chat_format
-from steps.formats.tokenizer_files import copy_tokenizer, read_tokenizer, require_tokenizer, write_json
+from steps.formats.tokenizer_files import copy_tokenizer, read_json, read_tokenizer, require_tokenizer, write_json
 from steps.shipped import shipped_step
 
+_SOURCES_FILE = "sources.json"
 _ODDITIES = {
     "with_special_tokens": "the text spells a special token, and becomes that token",
     "with_empty_replies": "a reply is empty, and is trained on as that",
@@ -109,8 +111,12 @@ def tokenize_step(
 
 
 def _check_earlier(config: TokenizeConfig) -> str | None:
-    if config.format is None:
-        return None
+    try:
+        read = (read_json(f"{config.output_path}/{_SOURCES_FILE}") or {}).get("files", [])
+    except InputError:
+        read = []  # A damaged file is for `verify` to report.
+    if (why := why_misread(config.source, [each["url"] for each in read])) or config.format is None:
+        return why
     return why_outdated(config.source, config.format, config.output_path, config.tokenizer)
 
 
@@ -143,7 +149,7 @@ def _tokenize(config: TokenizeConfig) -> None:
         files = split_large(files, shard_map.SHARD_BYTES)
     progress = ShardMap(folder, files, config.workers)
     description, read = (_tokenize_conversations if config.format else _tokenize_documents)(config, files, progress)
-    store.write(f"{folder}/sources.json", json.dumps({"format": FORMAT, "files": read}).encode())
+    store.write(f"{folder}/{_SOURCES_FILE}", json.dumps({"format": FORMAT, "files": read}).encode())
     write_description(folder, description)
     used = {each.file for each in description.stretches}
     for name in store.children(folder).files:

@@ -14,6 +14,7 @@ from infra.storage import store_for
 from infra.storage.schemes import is_in_bucket, is_remote
 from steps.data.sources import hub
 from steps.data.sources.documents import check_source, sample_text
+from steps.data.sources.earlier_readings import why_misread
 from steps.data.sources.pins import pin_download
 from steps.data.sources.source import Corpus, as_corpus, as_input, require_revision
 from steps.formats.chat_template import TEMPLATE_FILE, TEMPLATE_FILES, TEMPLATE_PLACES, TOOL_TEMPLATE_FILE
@@ -75,12 +76,20 @@ def as_tokenizer(given: Any, *, with_template: bool = False) -> Any:
 
 
 def _learning_step(name: str, config: LearnedTokenizerConfig, options: dict[str, Any]) -> ExecutorStep:
-    hooks = Hooks(check_config=LearnedTokenizerConfig.check_config, check_inputs=_check_inputs)
+    hooks = Hooks(
+        check_config=LearnedTokenizerConfig.check_config,
+        check_inputs=_check_inputs,
+        check_earlier_output=_check_earlier,
+    )
     return shipped_step(name, _learn, config, options, hooks=hooks, variables=hub.VARIABLES)
 
 
 def _check_inputs(config: LearnedTokenizerConfig) -> None:
     check_source(config.source)
+
+
+def _check_earlier(config: LearnedTokenizerConfig) -> str | None:
+    return why_misread(config.source)
 
 
 def _check_access(config: HubTokenizerConfig) -> None:
