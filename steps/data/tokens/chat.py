@@ -76,8 +76,10 @@ def templates_for(chat: Chat, tokenizer: TokenizerFiles) -> dict[str, str]:
 def conversation_in(record: Record, chat: Chat, *, is_parquet: bool) -> Conversation:
     names_a_pair = (chat.prompt, chat.completion) != (Chat.prompt, Chat.completion) and chat.messages == Chat.messages
     if record.get(chat.messages) is not None and not (names_a_pair and record.get(chat.completion) is not None):
+        fields = [chat.messages]
         prompt, completion = [], _messages(record, chat.messages, None)
     elif chat.prompt in record and chat.completion in record:
+        fields = [chat.prompt, chat.completion]
         prompt, completion = _messages(record, chat.prompt, "user"), _messages(record, chat.completion, "assistant")
     else:
         raise InputError(
@@ -86,8 +88,7 @@ def conversation_in(record: Record, chat: Chat, *, is_parquet: bool) -> Conversa
         )
     messages, tools = prompt + completion, _tools(record)
     _check_roles([message["role"] for message in messages])
-    # No schema has a property that is null, so a record with one has been through Parquet.
-    if is_parquet or any(None in _parameters(tool, "properties", dict).values() for tool in tools or []):
+    if is_parquet or _has_been_parquet([record[name] for name in fields], tools or []):
         if not isinstance(record.get("tools"), str):
             tools = cleaned(tools, drops_nulls=True)
         messages = [_without_added_nulls(message, tools or []) for message in messages]
@@ -172,6 +173,22 @@ def _is_scored(message: Message) -> bool:
 def _parameters(tool: dict[str, Any], key: str, kind: type) -> Any:
     parameters = function_of(tool).get("parameters")
     return parameters[key] if isinstance(parameters, dict) and isinstance(parameters.get(key), kind) else kind()
+
+
+def _has_been_parquet(columns: list[Any], tools: list[dict[str, Any]]) -> bool:
+    """Whether a record of JSON came from Parquet, through a cleaning step or an export.
+
+    No schema has a property that is null. And Parquet gives all messages the same keys, so that even a user's has
+    `tool_calls`, and gives all calls the same arguments.
+    """
+    if any(None in _parameters(tool, "properties", dict).values() for tool in tools):
+        return True
+    for messages in (column for column in columns if isinstance(column, list)):
+        calls = [function_of(call) for message in messages for call in message.get("tool_calls") or []]
+        shapes = {tuple(call["arguments"]) for call in calls if isinstance(call.get("arguments"), dict)}
+        if len(shapes) == len(set(map(tuple, messages))) == 1 and any(each["role"] != "assistant" for each in messages):
+            return True
+    return False
 
 
 def _without_added_nulls(message: Message, tools: list[dict[str, Any]]) -> Message:

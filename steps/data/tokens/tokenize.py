@@ -208,7 +208,8 @@ def _tokenize_conversations(
     groups = in_shards(files, lambda file: file.size, shard_map.SHARD_BYTES)
     tasks = [ChatTask(f"shard-{n:05d}", each, chat, folder, _threads(len(groups))) for n, each in enumerate(groups)]
     dtype = dtype_for(vocabulary.size)
-    results = progress.run("tokenize", fill, tasks, partial(has_all_parts, folder, dtype))
+    # The stage "tokenize" of an earlier release scored other tokens and kept other counts, so its shards are not used.
+    results = progress.run("conversations", fill, tasks, partial(has_all_parts, folder, dtype))
     _write_counts(folder, counts := sum((Counter(each["counts"]) for each in results), Counter()), files)
     stretches = [Stretch(**part) for each in results for part in each["parts"]]
     etags = require_one_version([etag for each in results for etag in each["etags"]])

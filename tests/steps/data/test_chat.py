@@ -12,6 +12,7 @@ from executor import InputError
 from executor.graph import Graph
 from steps import Chat, Component, Mixture, Portion, tokenize_step
 from steps.core.loop.batches import Cut, TrainingData, held_out_windows, read_batch
+from steps.data.tokens.chat import conversation_in
 from steps.formats.cache_description import read_description
 from steps.formats.chat_template import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 from steps.formats.conversation_counts import count_conversations
@@ -219,6 +220,27 @@ def test_only_the_nulls_that_parquet_adds_are_dropped(tokenizer):
     folder = make(tokenize_step("chat", "chat.parquet", tokenizer="tokenizer", format=Chat(template=template)))
     scored = sorted(tokenizer.decode(targets) for _, targets in conversations_in(folder, 200))
     assert scored == ['f{"a": 1, "b": null}', 'f{"b": 2}']
+
+
+@pytest.mark.parametrize("was_parquet", [False, True])
+def test_the_nulls_of_parquet_are_also_dropped_from_json_that_was_made_of_it(was_parquet):
+    import pyarrow
+
+    replies = [{"role": "assistant", "tool_calls": [{"arguments": each}]} for each in ({"a": 1, "b": None}, {"b": 2})]
+    records = [{"messages": [*talk("q"), reply]} for reply in replies]
+    record = (pyarrow.Table.from_pylist(records).to_pylist() if was_parquet else records)[0]
+    (call,) = conversation_in(record, Chat(), is_parquet=False).messages[1]["tool_calls"]
+    assert call["arguments"] == ({"a": 1} if was_parquet else {"a": 1, "b": None})
+
+
+def test_a_resumed_step_uses_no_shard_of_an_earlier_release(tokenizer, monkeypatch):
+    monkeypatch.setattr("steps.data.shard_map.ShardMap.finish", lambda self: None)
+    folder = tokenized(records := [{"messages": talk("q", "a")}], template=PLAIN)
+    (done,) = Path(folder, "progress").glob("*.done")
+    earlier = json.loads(done.read_text()) | {"counts": {"read": 1, "kept": 1, "scored_tokens": 2}}
+    done.unlink()
+    done.with_name("tokenize-00000.done").write_text(json.dumps(earlier))
+    assert read_description(tokenized(records, template=PLAIN)).documents == 1
 
 
 def test_an_edit_to_the_tokenizers_template_moves_the_path(tokenizer):
