@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from executor import ExecutorStep, InputError, recorded_field
@@ -52,7 +52,8 @@ def map_step(
     """
     if not callable(fn):
         raise InputError(f"map_step takes a function of a record, not {fn!r:.80}")
-    return curation_step(name, _map, MapConfig(source=as_corpus(source), fn=fn, workers=workers), options)
+    corpus = replace(as_corpus(source), is_field_assumed=False)  # A map gets whole records, whichever field is meant.
+    return curation_step(name, _map, MapConfig(source=corpus, fn=fn, workers=workers), options)
 
 
 def _filter(config: FilterConfig) -> None:

@@ -283,6 +283,10 @@ def test_after_a_map_that_adds_text_the_field_must_be_stated(make):
     lower = map_step("lower", source, lambda record: record | {"text": record["body"].lower()})
     with pytest.raises(InputError, match="has both 'body' and 'text'"):
         make(dedup_step("unique", lower))
+    again = map_step("again", lower, dict)
+    assert len(texts_in(make(again))) == 2
+    with pytest.raises(InputError, match="has both 'body' and 'text'"):
+        make(dedup_step("unique", again))
     assert [len(texts_in(make(dedup_step("unique", Source(lower, field))))) for field in ("text", "body")] == [1, 2]
 
 
