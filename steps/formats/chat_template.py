@@ -28,7 +28,7 @@ TEMPLATE_PLACES = (
 Message = dict[str, Any]
 PLACEHOLDER = "\U0010fffdreply\U0010fffd"
 PROBE: list[Message] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class RefusedByTemplate(InputError):
@@ -102,7 +102,7 @@ def check_template(template: str) -> None:
 
 
 def reasoning_of(message: Message) -> Any:
-    return next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
+    return next((message[key] for key in REASONING_KEYS if message.get(key) is not None), None)
 
 
 def without_marks(text: str) -> str:

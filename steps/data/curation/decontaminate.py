@@ -11,7 +11,7 @@ from infra.errors import require_int
 from infra.storage import store_for
 from steps.data.curation.config import CurationConfig, curation_step
 from steps.data.curation.passes import Dropped, Judge, Shard
-from steps.data.curation.questions import needs_version_2, question_of
+from steps.data.curation.questions import needs_version_2, question_of, was_misread_by_version_1
 from steps.data.sources.documents import Documents
 from steps.data.sources.records import Record
 from steps.data.sources.source import as_corpus
@@ -28,6 +28,12 @@ class DecontaminateConfig(CurationConfig):
     def check_config(self) -> None:
         super().check_config()
         require_int("ngram", self.ngram)
+
+    def check_earlier_output(self) -> str | None:
+        for label, task in self.tasks.items():
+            if was_misread_by_version_1(task):
+                return f"{label} has lettered options, labels or a script without spaces, and was sought wrongly"
+        return super().check_earlier_output()
 
 
 def decontaminate_step(

@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from executor import InputError
 from executor.step import LocalInput
 from steps.data.curation.scripts import UNSPACED
-from steps.data.sources.files import File
+from steps.data.sources.earlier_readings import is_at_hand
+from steps.data.sources.files import File, files_at
 from steps.data.sources.records import RecordFile
 from steps.data.sources.source import format_of
 from steps.data.standard_tasks import STANDARD_TASKS
@@ -55,9 +56,19 @@ def needs_version_2(task: Task) -> bool:
     if task.convert is STANDARD_TASKS["mmlu"].convert:
         return True
     paths = [each.path for each in task.source.files if isinstance(each, LocalInput) and os.path.isfile(each.path)]
+    return _was_misread(paths, task.source.format)
+
+
+def was_misread_by_version_1(task: Task) -> bool:
+    """Tell the same of a task in a folder or in another step, whose files were not known when its path was made."""
+    places = [place for place in task.source.files if is_at_hand(place, task.source)]
+    return _was_misread((file.url for place in places for file in files_at(place, task.source)), task.source.format)
+
+
+def _was_misread(paths: Iterable[str], stated_format: str | None) -> bool:
     unspaced = re.compile(f"[{UNSPACED}]")
-    with contextlib.suppress(InputError):  # The step reports a bad file.
-        for record in itertools.islice(_json_records(paths, task.source.format), _RECORDS_LOOKED_AT):
+    with contextlib.suppress(InputError, OSError):  # The step reports a bad file.
+        for record in itertools.islice(_json_records(paths, stated_format), _RECORDS_LOOKED_AT):
             texts = list(_strings_in(record))
             if any(unspaced.search(text) or _LABELS.search(_PLAIN_LABELS.sub("", text)) for text in texts):
                 return True
@@ -68,7 +79,7 @@ def needs_version_2(task: Task) -> bool:
     return False
 
 
-def _json_records(paths: list[str], stated_format: str | None) -> Iterator[Any]:
+def _json_records(paths: Iterable[str], stated_format: str | None) -> Iterator[Any]:
     for path in paths:
         if format_of(path, stated_format).kind != "parquet":
             with RecordFile(File(path, stated_format=stated_format)) as file:

@@ -10,7 +10,7 @@ from infra import InputError
 from infra.storage.schemes import is_in_bucket, is_remote
 from steps.data.sources.files import File, files_at
 from steps.data.sources.records import RecordFile
-from steps.data.sources.source import Corpus, notes_in
+from steps.data.sources.source import Corpus, Source, notes_in
 from steps.data.sources.streams import open_bytes
 
 _XZ_MAGIC = b"\xfd7zXZ\0"
@@ -18,22 +18,24 @@ _XZ_HEADER_BYTES = _XZ_FOOTER_BYTES = 12
 
 
 def why_misread(source: Corpus, read: Sequence[str] = ()) -> str | None:
-    """Return what was misread, if that can be seen. `read` has the URLs of the files, if the output lists them.
-
-    A cached step needs no network, so only local files and those of other steps are opened.
-    """
+    """Return what was misread, if that can be seen. `read` has the URLs of the files, if the output lists them."""
     for place in source.files:
-        if not is_remote(place) or (is_in_bucket(place) and source.revision is None):
+        if is_at_hand(place, source):
             with contextlib.suppress(InputError, OSError):  # Files that are gone or cannot be read show nothing.
-                files = [file._replace(stated_format=source.format) for file in files_at(place, source)]
-                if why := _why_files_misread(place, [file for file in files if file.size], source):
+                if why := _why_files_misread(place, [file for file in files_at(place, source) if file.size], source):
                     return why
         elif len(source.files) == 1 and (why := _why_no_documents(place, list(read), source)):
             return why
     return None
 
 
+def is_at_hand(place: str, source: Source) -> bool:
+    """Whether a place is local or in another step. A cached step must need no other storage."""
+    return not is_remote(place) or (is_in_bucket(place) and source.revision is None)
+
+
 def _why_files_misread(place: str, files: list[File], source: Corpus) -> str | None:
+    files = [file._replace(stated_format=source.format) for file in files]
     if why := _why_no_documents(place, [file.url for file in files], source):
         return why
     for file in files:

@@ -12,13 +12,17 @@ from steps.data.sources.files import list_files
 from steps.data.sources.records import RecordFile
 from steps.data.sources.source import Corpus
 from steps.data.tokens.chat import Chat
-from steps.formats.chat_template import find_template, read_chat_format
+from steps.formats.chat_template import REASONING_KEYS, find_template, read_chat_format
 from steps.formats.tokenizer_files import read_tokenizer
 
 _PLAIN_ROLES = ("system", "user", "assistant")
-_READ_DIFFERENTLY = ("weight", "tool_calls", "reasoning", "reasoning_content", "thinking")
-_REWRITES_REPLIES = re.compile(r"think|reasoning|<\|return\|>|{%[-+]?\s*generation\b")
+_READ_DIFFERENTLY = ("weight", "tool_calls", "tool_responses", "function_call", *REASONING_KEYS)
+_REWRITES_REPLIES = re.compile(
+    r"think>|THINK\]|thinking|reasoning_|\Wreasoning['\"]|\.reasoning\b|<\|return\|>|{%[-+]?\s*generation\b"
+)
 _TESTS_ROLE = re.compile(r"""role['"\]\s]*(?:==|!=|in\b)""")
+# Mistral's templates print the system prompt with the last message, and only if that is the user's.
+_MOVES_SYSTEM = re.compile(r"loop\.last[^%}]{0,80}system|system[^%}]{0,80}loop\.last")
 
 
 def why_outdated(source: Corpus, chat: Chat, folder: str, tokenizer: str) -> str | None:
@@ -29,14 +33,14 @@ def why_outdated(source: Corpus, chat: Chat, folder: str, tokenizer: str) -> str
         template = stored.template if stored else chat.template or _template_in(tokenizer)
         if _REWRITES_REPLIES.search(template):
             return "its template handles reasoning or marks replies, and the scored tokens may have been others"
-        drops_system = _TESTS_ROLE.search(template) and "system" not in template
+        drops_system = _MOVES_SYSTEM.search(template) or (_TESTS_ROLE.search(template) and "system" not in template)
         roles = _PLAIN_ROLES[1:] if drops_system else _PLAIN_ROLES
         for file in list_files(source):
             with RecordFile(file) as records:
                 for record in records.records():
                     if oddity := _oddity_of(record, chat, roles):
                         return f"{records.place()} has {oddity}, which was not trained on as it is written"
-    except InputError as error:
+    except (InputError, OSError) as error:
         return f"its conversations cannot be checked ({error})"
     return None
 

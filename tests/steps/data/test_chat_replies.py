@@ -246,7 +246,11 @@ def test_a_template_past_the_limits_of_size_is_refused_in_a_plan(start):
         ({"weight": 0}, "{{ messages }}", "line 2 has a message with 'weight'"),
         ({"role": "gpt"}, "{{ messages }}", "the role 'gpt'"),
         ({"role": "system"}, "{% for m in messages if m.role == 'user' %}{% endfor %}", "the role 'system'"),
+        ({"role": "system"}, "{% if loop.last and system_message is defined %}{{ messages }}", "the role 'system'"),
+        ({"role": "system"}, "{% if loop.last %}{{ messages }}{% endif %} system", None),
+        ({"function_call": {"name": "f"}}, "{{ messages }}", "'function_call'"),
         ({}, "{{ messages[0].content.split('</think>') }}", "reasoning"),
+        ({}, "Always think, and show your reasoning. {{ messages }}", None),
     ],
 )
 def test_an_earlier_releases_cache_is_outdated_only_where_it_may_be_wrong(tmp_path, extra, template, problem):

@@ -9,7 +9,7 @@ import pytest
 
 from executor import ExecutorStep
 from executor.graph import Graph
-from steps import Source, bpe_step, dedup_step, map_step, tokenize_step
+from steps import Source, Task, bpe_step, decontaminate_step, dedup_step, map_step, tokenize_step
 from tests.support.corpus import documents, packed
 
 RAW = ExecutorStep("raw", print, {})
@@ -69,3 +69,11 @@ def test_the_raw_field_of_mapped_records_is_in_doubt_until_a_field_is_named():
     assert doubt(tokens(mapped), {(mapped, "part-0.jsonl"): b'{"body": "A"}'}) is None
     assert "also have 'text'" in doubt(tokens(mapped), {(mapped, "part-0.jsonl"): RECORD})
     assert doubt(tokens(Source(mapped, "body")), {}) is None
+    assert doubt(map_step("again", mapped, dict), {}) is None
+
+
+@pytest.mark.parametrize("query", ["Who won?", "Q: Who won?", "谁赢了"])
+def test_decontamination_is_in_doubt_if_a_steps_task_was_misread(query):
+    step = decontaminate_step("clean", RAW / "a.jsonl", Task(RAW / "task.jsonl"))
+    item = json.dumps({"query": query, "choices": ["we", "they"], "gold": 0})
+    assert bool(doubt(step, {(RAW, "task.jsonl"): item.encode()})) == (query != "Who won?")
