@@ -21,7 +21,7 @@ _HARMLESS_BY_REASON = {
     "it is for a head that a language model lacks": """
         id2label label2id num_labels _num_labels problem_type finetuning_task task_specific_params summary_type
         summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout is_decoder
-        tie_encoder_decoder cross_attention_hidden_size num_nextn_predict_layers num_mtp_layers
+        tie_encoder_decoder cross_attention_hidden_size num_nextn_predict_layers num_mtp_layers predict_special_tokens
     """,
     "it is for the tokenizer or for generating": """
         bos_token_id eos_token_id pad_token_id sep_token_id unk_token_id decoder_start_token_id tokenizer_class prefix

@@ -139,6 +139,12 @@ def test_dropout_is_taken_or_refused(tmp_path):
     assert imported(tmp_path, gpt2 | {"embd_pdrop": 0}, dropout=0.0).dropout == 0
 
 
+def test_the_keys_that_gpt2_medium_has_from_older_libraries_are_harmless(tmp_path):
+    gpt2 = {"model_type": "gpt2", "n_embd": 64, "n_layer": 4, "n_head": 4, "vocab_size": 100}
+    older = {"n_ctx": 1024, "n_special": 0, "predict_special_tokens": True}
+    assert imported(tmp_path, gpt2 | older) == imported(tmp_path, gpt2)
+
+
 def test_jitter_is_refused_for_training_only_and_unless_it_is_ignored(tmp_path):
     keys = SIZES | {"model_type": "mixtral", "router_jitter_noise": 0.01}
     with pytest.raises(InputError, match=r"router_jitter_noise=0\.01"):
