@@ -23,19 +23,26 @@ def find_leak(config: TrainConfig, sets: Mapping[str, Any]) -> str | None:
 
 def require_no_leak(run: ExecutorStep, sets: Mapping[str, Any] | None = None) -> None:
     """Check `sets`, or by default the run's validation sets."""
-    config = unwrap_versioned_value(run.config)
-    if problem := find_leak(config, config.data.validation if sets is None else unwrap_versioned_value(sets)):
-        raise InputError(f"{run.name}: {problem}")
+    _check_runs([run], sets)
 
 
 def refusing_leaks_of(runs: Iterable[ExecutorStep], sets: Mapping[str, Any] | None = None) -> Hooks[Any]:
     """Return hooks for a step that uses the runs' scores. An earlier release may have trained them with a leak."""
-    return Hooks(check_inputs=partial(_check_runs, list(runs), sets))
+    given = list(runs), sets
+    return Hooks(check_inputs=partial(_check_runs, *given), check_earlier_output=partial(_first_leak, *given))
 
 
-def _check_runs(runs: list[ExecutorStep], sets: Mapping[str, Any] | None, _: Any) -> None:
+def _check_runs(runs: list[ExecutorStep], sets: Mapping[str, Any] | None, _: Any = None) -> None:
+    if problem := _first_leak(runs, sets):
+        raise InputError(problem)
+
+
+def _first_leak(runs: list[ExecutorStep], sets: Mapping[str, Any] | None, _: Any = None) -> str | None:
     for run in runs:
-        require_no_leak(run, sets)
+        config = unwrap_versioned_value(run.config)
+        if problem := find_leak(config, config.data.validation if sets is None else unwrap_versioned_value(sets)):
+            return f"{run.name}: {problem}"
+    return None
 
 
 def refusing_leaks(hooks: Hooks[TrainConfig], declared: TrainConfig) -> Hooks[TrainConfig]:

@@ -12,6 +12,7 @@ from executor.identity.values import Values, digest_of
 from executor.search import SearchStep
 from executor.step import LocalInput
 from infra.fields import IDENTITY
+from infra.storage.schemes import is_on_hub, is_on_web_server
 from steps.config.mixture import MegatronPair, Portion
 from steps.data.curation.dedup import DedupConfig
 from steps.data.curation.functions import FilterConfig
@@ -22,7 +23,7 @@ from steps.data.tokens.tokenize import TokenizeConfig
 class Place(NamedTuple):
     """A file, a folder or a glob of documents."""
 
-    root: Hashable  # The step or the revision in which `path` lies. It is None for this machine's disk.
+    root: Hashable  # The step, revision or listing in which `path` lies. It is None for this machine's disk.
     path: str
     content: str | None = None  # The digest of a local file, which its copies share.
 
@@ -72,7 +73,7 @@ def _origin_of_step(step: ExecutorStep) -> Origin:
         return Origin(_key_of(step))
     chat, source = config.format, config.source
     fields = (chat.messages, chat.prompt, chat.completion) if chat else (source.text_field,)
-    places = tuple(_place_of(file, source.revision) for file in source.files)
+    places = tuple(_place_of(file, source) for file in source.files)
     return Origin(_key_of(step), places, (*_selected_from(source),), fields, bool(config.max_tokens), bool(chat))
 
 
@@ -80,7 +81,7 @@ def _selected_from(source: Corpus) -> Iterator[Place]:
     for file in source.files:
         config = getattr(file.step if isinstance(file, InputName) else file, "config", None)
         if isinstance(config, FilterConfig | DedupConfig):
-            yield from (_place_of(each, config.source.revision) for each in config.source.files)
+            yield from (_place_of(each, config.source) for each in config.source.files)
             yield from _selected_from(config.source)
 
 
@@ -89,7 +90,7 @@ def _key_of(step: ExecutorStep) -> Hashable:
     return step if isinstance(step, SearchStep) else identity_digest([step])
 
 
-def _place_of(file: Any, revision: str | None) -> Place:
+def _place_of(file: Any, source: Corpus | None) -> Place:
     if isinstance(file, ExecutorStep):
         return Place(_key_of(file), "")
     if isinstance(file, InputName):
@@ -99,7 +100,10 @@ def _place_of(file: Any, revision: str | None) -> Place:
         is_empty = os.path.isfile(file.path) and not os.path.getsize(file.path)
         content = None if is_empty else digest_of("", None, values.by_kind[IDENTITY])
         return Place(None, os.path.realpath(file.path), content)
-    return Place(("revision", revision), str(file).rstrip("/"))
+    url = str(file).rstrip("/")
+    revision = source.revision if source and not is_on_hub(url) else None  # A URL on the hub holds its revision.
+    listing = source.listing if source and is_on_web_server(url) else None
+    return Place(("remote", revision, listing), url)
 
 
 def _any_overlap(ones: tuple[Place, ...], others: tuple[Place, ...]) -> bool:

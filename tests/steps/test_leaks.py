@@ -20,6 +20,7 @@ from steps import (
     tokenize_step,
     train_step,
 )
+from steps.training.leaks import find_leak
 from tests.support.training import tiny_config
 
 TOKENIZER = characters_step("tokenizer", Source("gs://bucket/all.txt", revision="v1"), vocab_size=300)
@@ -51,6 +52,10 @@ def is_refused(step):
     return False
 
 
+def listed(listing):
+    return tokens(Source("https://example.org/pages/*.jsonl", revision="v1", listing=f"https://example.org/{listing}"))
+
+
 def kept(source, name):
     return tokens(filter_step(name, source, keep=len), f"{name}-tokens")
 
@@ -76,6 +81,17 @@ def test_a_validation_set(declare, leaks):
     assert is_refused(train_step("run", tiny_config(data=mixture(*declare())))) == leaks
 
 
+def test_a_listing_says_which_files_a_source_has_and_the_place_of_a_revision_does_not():
+    def finds_leak(trained, held):
+        return bool(find_leak(tiny_config(data=mixture(trained, held)), {"held": held}))
+
+    assert finds_leak(listed("train.txt"), listed("train.txt"))
+    assert not finds_leak(listed("train.txt"), listed("test.txt"))
+    assert finds_leak(
+        tokens("hf://datasets/a/b@abc/data"), tokens(Source("hf://datasets/a/b/data/1.jsonl", revision="abc"))
+    )
+
+
 def test_a_component_counts_only_if_it_is_read():
     data = mixture(tokens("texts"), held := tokens("c.txt", "held"))
     data = replace(data, components={**data.components, "late": Component(tokens=held, weight=0)})
@@ -91,5 +107,8 @@ def test_ancestors_evaluations_and_comparisons():
     assert not is_refused(child)
     assert is_refused(grandchild)
     assert is_refused(compare_step("compare", {"only": grandchild}))
+    for run in (child, grandchild):  # An earlier release may have stored such a comparison.
+        compare = compare_step("compare", {"only": run})
+        assert bool(Graph([compare], "/prefix").by_step[compare].hooks.check_earlier_output()) == (run is grandchild)
     assert is_refused(evaluate_step("scores", child, {"test": first}))
     assert not is_refused(evaluate_step("scores", parent, {"test": second}))
