@@ -1,7 +1,7 @@
 """Evaluate a finished run, as a step of its own."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,14 +10,16 @@ from executor.display.table import columns
 from executor.records.layout import SUMMARY_FILE
 from infra import ResourceConfig
 from infra.errors import require_format, require_int
+from infra.fields import ADDED
 from infra.storage import store_for
 from steps.config.mesh import MeshConfig
 from steps.config.mixture import check_tokens
 from steps.config.precision import Precision
 from steps.config.run import TrainConfig
+from steps.formats.run_conversations import check_lengths_of
 from steps.formats.run_result import require_result
 from steps.shipped import shipped_step
-from steps.training.chat_runs import scoring_version
+from steps.training.chat_runs import caches_to_cut, scoring_version
 from steps.training.given_runs import after_searches, config_of
 from steps.training.leaks import refusing_leaks_of
 from steps.training.train_step import join_gang
@@ -53,6 +55,7 @@ class EvaluateConfig(IdentityConfig):
     max_sequences: int | None
     scoring: Scoring = runtime_field()
     output_path: str = runtime_field(default=this_output_path())
+    may_cut: Sequence[Any] = runtime_field(default=(), metadata={ADDED: ()})
 
     def check_config(self) -> None:
         if self.max_sequences is not None:
@@ -73,18 +76,19 @@ def evaluate_step(
     max_sequences: int | None = None,
     resources: ResourceConfig | None = None,
     trust_code: bool = False,
+    may_cut: Sequence[Any] = (),
     **options: Any,
 ) -> ExecutorStep:
     """Make a step that scores a run's final weights on each whole set, or on up to `max_sequences` of each.
 
     By default the step uses the same resources as the run. `trust_code` lets it run a block's code that somebody else's
-    run stored.
+    run stored. `may_cut` lists the caches of conversations, given by their paths, of which any share may be cut.
     """
     config = config_of(run, "evaluate_step")
     if not isinstance(sets, Mapping) or not sets:
         raise InputError(f"evaluate_step takes tokens by name, such as {{'test': test_tokens}}, not {sets!r}")
     scoring = Scoring.of_run(config, resources, trust_code)
-    work = EvaluateConfig(run, dict(sets), max_sequences, scoring)
+    work = EvaluateConfig(run, dict(sets), max_sequences, scoring, may_cut=caches_to_cut(sets.values(), may_cut))
     options = {"env_vars": run.env_vars, "resources": scoring.resources} | options
     hooks = replace(refusing_leaks_of([run], work.sets), check_config=EvaluateConfig.check_config)
     version = scoring_version(config.model, sets.values())
@@ -124,6 +128,9 @@ def read_evaluation(folder: str) -> dict[str, float]:
 
 
 def _evaluate(config: EvaluateConfig) -> None:
+    seq_len = require_result(config.run).held_out.seq_len
+    for warning in check_lengths_of(config.sets.items(), seq_len, config.may_cut):
+        print(f"warning: {warning}")
     metrics, _ = score_run(config.run, config.sets, config.max_sequences, config.scoring)
     import jax
 

@@ -15,7 +15,7 @@ from steps.formats.run_conversations import trained_tokens
 def training_version(config: TrainConfig) -> int:
     """Return 2 for a run in which version 1 let conversations see each other, or let padding count."""
     config = unwrap_versioned_value(config)
-    if not isinstance(model := config.model, ModelConfig) or not _chat_steps(_trained(config.data)):
+    if not isinstance(model := config.model, ModelConfig) or not declares_conversations(config.data):
         return 1
     is_corrected = model.num_experts or not model.mask_documents
     return 2 if is_corrected or (model.has_own_block and OwnBlocks.measure(model).averages_tokens) else 1
@@ -34,11 +34,20 @@ def with_chat_settings(config: TrainConfig) -> TrainConfig:
     if isinstance(config.eval, EvalConfig):
         is_corrected = scoring_version(plain.model, held_out) > 1
         config = replace(config, eval=replace(config.eval, conversations_apart=is_corrected))
-    if not isinstance(plain.may_cut, list | tuple):
-        raise InputError(f"may_cut must be a list of token caches, not {plain.may_cut!r:.80}")
-    stated = [step for step in _chat_steps([*_trained(plain.data), *held_out]) if step.config.states_too_long]
-    given = [each for each in plain.may_cut if not _chat_steps([each])]
-    return replace(config, may_cut=(*stated, *given))
+    return replace(config, may_cut=caches_to_cut([*_trained(plain.data), *held_out], plain.may_cut))
+
+
+def caches_to_cut(sets: Iterable[Any], may_cut: Any) -> tuple[Any, ...]:
+    """Return the caches of which any share may be cut: steps whose `Chat` says so, and others that `may_cut` lists."""
+    if not isinstance(may_cut, list | tuple):
+        raise InputError(f"may_cut must be a list of token caches, not {may_cut!r:.80}")
+    stated = [step for step in _chat_steps(sets) if step.config.states_too_long]
+    return *stated, *(each for each in may_cut if not _chat_steps([each]))
+
+
+def declares_conversations(data: Mixture) -> bool:
+    """Whether a step that tokenizes conversations is among the components that are trained on."""
+    return bool(_chat_steps(_trained(data)))
 
 
 def _trained(data: Any) -> list[Any]:

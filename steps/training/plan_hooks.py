@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 from executor import Hooks, InputError, unwrap_versioned_value
@@ -24,6 +23,7 @@ from steps.formats.text_rules import check_vocabulary
 from steps.planner import Estimate
 from steps.planner.hardware import GIB
 from steps.planner.run_layout import describe_layout, hardware_for, has_room, leaner_layout, training_layout
+from steps.training.chat_runs import declares_conversations
 from steps.training.compiling import compile_elsewhere, summarise_compiled
 from steps.training.encodings import check_encodings
 from steps.training.useless_settings import useless_settings, why_router_is_untrained
@@ -43,7 +43,7 @@ def hooks_for(config: TrainConfig) -> Hooks[TrainConfig]:
         describe_work=unless_overridden(describe_work, declared=declared),
         starts_from=unless_overridden(starts_from),
         advise=unless_overridden(advise),
-        compile_work=compile_work,
+        compile_work=functools.partial(compile_work, declared=declared),
         carries_on_despite=carries_on_despite,
         reads_checkpoints_of=starts_from,
         check_earlier_output=check_earlier_output,
@@ -106,13 +106,12 @@ def describe_work(config: TrainConfig, declared: TrainConfig | None = None) -> d
     return work
 
 
-def compile_work(config: TrainConfig) -> dict[str, Any]:
+def compile_work(config: TrainConfig, declared: TrainConfig | None = None) -> dict[str, Any]:
     """Compile the layouts that the run would try, until one fits."""
-    if not config.model.mask_documents and trains_on_conversations(config.data):
-        config = replace(config, model=replace(config.model, mask_documents=True))
+    has_conversations = declares_conversations((declared or config).data) or trains_on_conversations(config.data)
     estimate = _planned_layout(config)
     while True:
-        found = compile_elsewhere(config, estimate)
+        found = compile_elsewhere(config, estimate, has_conversations=has_conversations)
         is_too_large = "RESOURCE_EXHAUSTED" in (error := found.get("compiler_error", ""))
         needed = math.inf if is_too_large else found.get("compiled_memory_gib", 0) * GIB
         if has_room(estimate.tightest.hardware, needed) or not (leaner := leaner_layout(config, estimate, needed)):
@@ -176,7 +175,7 @@ def _describe_sources(config: TrainConfig) -> tuple[dict[str, dict[str, float]],
             sources[name] |= {"conversations": counts.conversations, "cut": counts.cut, "dropped": counts.dropped}
             padding += round(sequences * seq_len - epochs * counts.tokens)
             if tokens and (shortened := counts.describe_shortened(name, seq_len)):
-                warnings.append(why_too_long(config, name, component.tokens, description) or shortened)
+                warnings.append(why_too_long(name, component.tokens, description, seq_len, config.may_cut) or shortened)
         if 0 < size < tokens and whole == component.cap:
             warnings.append(f"{name} is read {tokens / size:.3g} times over, since it is capped; raise max_tokens")
     return sources, padding, warnings

@@ -84,7 +84,7 @@ def test_an_experiment_compiles_its_runs_and_writes_nothing(project):
 
 def test_a_dry_run_takes_the_layout_that_the_run_would_and_fails_if_none_fits(monkeypatch):
     def needing(gib_per_sequence):
-        def compiled(config, estimate):
+        def compiled(config, estimate, has_conversations):
             return {"compiled_memory_gib": gib_per_sequence * estimate.layout.micro_batch, "kernels": []}
 
         monkeypatch.setattr(plan_hooks, "compile_elsewhere", compiled)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ import pytest
 from executor import InputError, versioned
 from executor.graph import Graph
 from steps import Chat, Component, Mixture, Portion, branch_step, evaluate_step, tokenize_step, train_step
+from steps.analysis import evaluate
 from steps.formats.cache_description import read_description
 from steps.formats.conversation_counts import count_conversations
 from steps.formats.token_reader import TokenCache
+from steps.training import plan_hooks
 from tests.support.conversations import random_conversations, write_conversations
 from tests.support.corpus import write_tokenizer
 from tests.support.training import DENSE, MOE, tiny_config
@@ -83,6 +86,40 @@ def test_cutting_more_than_a_hundredth_needs_a_word_that_moves_no_path():
     for run in (run_on(stated), run_on(Portion(stated, end=0.5)), run_on(folder, may_cut=[folder])):
         node_of(run).hooks.check_inputs()
         assert "1 are cut and 1 dropped" in "".join(node_of(run).hooks.describe_work()["warnings"])
+
+
+def test_an_evaluation_needs_that_word_too(monkeypatch):
+    class Scored(Exception):
+        pass
+
+    def score_run(*_):
+        raise Scored
+
+    monkeypatch.setattr(evaluate, "score_run", score_run)
+    monkeypatch.setattr(evaluate, "require_result", lambda _: SimpleNamespace(held_out=SimpleNamespace(seq_len=16)))
+    silent, stated, run = tokens(Chat()), tokens(Chat(too_long="cut")), run_on(tokens())
+    folder = write_conversations(node_of(silent).path, random_conversations([20, 40] + [8] * 98))
+    steps = [
+        evaluate_step("scores", run, {"chat": held_out}, may_cut=may_cut)
+        for held_out, may_cut in [(silent, []), (stated, []), (folder, []), (folder, [folder])]
+    ]
+    assert node_of(steps[0]).key == node_of(steps[1]).key
+    for step, outcome in zip(steps, [InputError, Scored] * 2, strict=True):
+        with pytest.raises(outcome, match="1 are cut and 1 dropped" if outcome is InputError else None):
+            step.fn(node_of(step).config)
+
+
+def test_a_dry_run_compiles_the_step_for_conversations_before_they_are_tokenized(monkeypatch):
+    asked = []
+
+    def compiled(config, estimate, *, has_conversations):
+        asked.append(has_conversations)
+        return {"compiled_memory_gib": 0, "kernels": []}
+
+    monkeypatch.setattr(plan_hooks, "compile_elsewhere", compiled)
+    for trained in (tokens(), tokens(Chat()), write_conversations("chat", random_conversations([9] * 20))):
+        node_of(run_on(trained, MOE)).hooks.compile_work()
+    assert asked == [False, True, True]
 
 
 def test_only_the_corrected_results_have_a_new_version():
