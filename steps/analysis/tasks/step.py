@@ -28,6 +28,7 @@ from infra.errors import require_choice, require_int, require_type
 from infra.storage import store_for
 from infra.storage.schemes import is_on_hub, is_remote
 from steps.analysis.evaluate import Scoring
+from steps.analysis.tasks.earlier_scores import why_outdated
 from steps.analysis.tasks.scoring import chat_template_of, score_items, scores_table
 from steps.config.mesh import MeshConfig
 from steps.config.precision import Precision
@@ -115,7 +116,7 @@ def task_step(
     needs_harness = any(isinstance(task, HarnessTask) for task in stored.values())
     version = _harness_version() if needs_harness else None
     config = TasksConfig(model, stored, at, bool(ema), version, replace(scoring, mesh=mesh or scoring.mesh))
-    hooks = Hooks(check_inputs=_check_inputs, starts_from=_starts_from)
+    hooks = Hooks(check_inputs=_check_inputs, starts_from=_starts_from, check_earlier_output=_check_earlier_output)
     options = {"resources": scoring.resources} | options
     generates = any(isinstance(task, HarnessTask) and _may_generate(task) for task in stored.values())
     return shipped_step(
@@ -188,6 +189,10 @@ def _harness_version() -> str:
 
 def _starts_from(config: TasksConfig) -> dict[str, int]:
     return {config.model: config.at} if config.at else {}
+
+
+def _check_earlier_output(config: TasksConfig) -> str | None:
+    return why_outdated(config.model, {label: task for label, task in config.tasks.items() if isinstance(task, Task)})
 
 
 def _check_inputs(config: TasksConfig) -> None:
