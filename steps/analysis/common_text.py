@@ -133,7 +133,7 @@ def _own(portion: Portion, peers: list[Portion]) -> Portion:
 
 
 def _score(config: CommonTextConfig) -> None:
-    from steps.analysis.passages import common_passages
+    from steps.analysis.passages import bytes_at_ends, common_passages
 
     current_attempt().doing("finding the common text")
     passages = {
@@ -143,7 +143,7 @@ def _score(config: CommonTextConfig) -> None:
     spans = {name: [[each.start, each.end] for each in parts] for name, parts in passages.items()}
     if (outcome := require_result(config.run).outcome) != "success":
         current_attempt().outcome = outcome
-        write_common_scores(config.output_path, CommonScores(spans, {}, {}, {}))
+        write_common_scores(config.output_path, CommonScores(spans, {}, {}, {}, {}))
         return
     metrics, sizes = score_run(config.run, passages, None, config.scoring)
     import jax
@@ -151,4 +151,5 @@ def _score(config: CommonTextConfig) -> None:
     if jax.process_index() == 0:
         tokens = {name: count for name, (count, _) in sizes.items()}
         text_bytes = {name: size for name, (_, size) in sizes.items()}
-        write_common_scores(config.output_path, CommonScores(spans, tokens, text_bytes, metrics))
+        at_ends = {name: bytes_at_ends(parts) for name, parts in passages.items()}
+        write_common_scores(config.output_path, CommonScores(spans, tokens, text_bytes, at_ends, metrics))

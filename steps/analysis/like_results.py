@@ -11,8 +11,9 @@ from steps.formats.common_scores import CommonScores, read_common_scores
 from steps.formats.run_result import HeldOutText, RunResult, require_result
 from steps.training.leaks import require_no_leak
 
-# Tokenizers cut a passage at slightly different places, and chat templates frame a reply differently.
-_SHARE_OF_BYTES, _BYTES_AT_ENDS = 0.01, 64
+# Chat templates frame a reply differently, so the sizes of one text may differ by this share or this many bytes.
+_SHARE_OF_BYTES = 0.01
+_FEW_BYTES = 64
 
 
 def like_results(runs: Iterable[str], scored_again: ScoredAgain) -> dict[str, RunResult]:
@@ -60,7 +61,8 @@ def _with_common_scores(results: Sequence[RunResult], scores: Sequence[CommonSco
     found = {}
     for result, common in zip(results, scores, strict=True):
         for name, size in common.bytes.items():
-            first, slack = scores[0].bytes[name], _BYTES_AT_ENDS * len(common.passages[name])
+            first = scores[0].bytes[name]
+            slack = _FEW_BYTES + scores[0].bytes_at_ends[name] + common.bytes_at_ends[name]
             if not math.isclose(size, first, rel_tol=_SHARE_OF_BYTES, abs_tol=slack):
                 raise InputError(
                     f"runs are compared on the same held-out text, and of {name!r} {_name(results[0])} scores "

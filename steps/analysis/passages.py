@@ -38,6 +38,16 @@ def common_passages(own: Portion, peers: Sequence[Portion], most_tokens: int | N
     return [ruler.portion(start, end) for start, end in _spread(first, last, fewest, most_tokens, seq_len)]
 
 
+def bytes_at_ends(passages: Sequence[Portion]) -> float:
+    """Return the most by which the scored bytes of `passages` can miss the common text, since tokens are not cut."""
+    whole = TokenCache(Portion(passages[0].tokens))
+    if whole.conversations:
+        return 0
+    ends = [round(share * len(whole)) for each in passages for share in (each.start, each.end)]
+    starts = [max(end - 1, 0) for end in ends]
+    return sum(whole.text_bytes(start, whole.read(start, start + 2)) for start in starts)
+
+
 def _spread(start: float, end: float, tokens: int, most_tokens: int | None, seq_len: int) -> list[tuple[float, float]]:
     if most_tokens is None or tokens <= most_tokens:
         return [(start, end)]

@@ -16,6 +16,7 @@ class CommonScores:
     passages: dict[str, list[list[float]]]  # For each set, the start and end of each passage as fractions of its cache.
     tokens: dict[str, int]  # How many tokens of each set were scored. A run that diverged has none.
     bytes: dict[str, float]
+    bytes_at_ends: dict[str, float]  # The size of the tokens at the ends of the passages, where tokenizers differ.
     metrics: dict[str, float]
 
 
@@ -26,7 +27,7 @@ def write_common_scores(folder: str, scores: CommonScores) -> None:
 def read_common_scores(folder: str) -> CommonScores:
     try:
         stored = json.loads(store_for(folder).read(f"{folder}/{_FILE}") or b"")
-        require_format(folder, stored["format"], FORMAT)
-        return CommonScores(stored["passages"], stored["tokens"], stored["bytes"], stored["metrics"])
+        require_format(folder, stored.pop("format"), FORMAT)
+        return CommonScores(**stored)
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise InputError(f"the scores in {folder} are missing or damaged; redo that step with --force") from None

@@ -29,7 +29,15 @@ def require_no_leak(run: ExecutorStep, sets: Mapping[str, Any] | None = None) ->
 def refusing_leaks_of(runs: Iterable[ExecutorStep], sets: Mapping[str, Any] | None = None) -> Hooks[Any]:
     """Return hooks for a step that uses the runs' scores. An earlier release may have trained them with a leak."""
     given = list(runs), sets
-    return Hooks(check_inputs=partial(_check_runs, *given), check_earlier_output=partial(_first_leak, *given))
+    return Hooks(
+        check_inputs=partial(_check_runs, *given),
+        describe_work=partial(_announce_refusal, *given),
+        check_earlier_output=partial(_first_leak, *given),
+    )
+
+
+def _announce_refusal(runs: list[ExecutorStep], sets: Mapping[str, Any] | None, _: Any) -> dict[str, Any]:
+    return {"warnings": [problem]} if sets and (problem := _first_leak(runs, sets)) else {}
 
 
 def _check_runs(runs: list[ExecutorStep], sets: Mapping[str, Any] | None, _: Any = None) -> None:
@@ -87,5 +95,5 @@ def _overlap(trained: Any, held: Any) -> str | None:
             return None
         return "train on Portion(tokens, end=0.95) and hold out Portion(tokens, start=0.95), or hold out other files"
     if one.shares_documents_with(other):
-        return "both are made from the same files, so give each its own, or take two Portions of one tokenize_step"
+        return "both come from the same files or their copies, so give each its own, or take Portions of one cache"
     return None

@@ -11,12 +11,15 @@ from steps import (
     Mixture,
     Portion,
     Source,
+    Task,
     branch_step,
     characters_step,
     compare_step,
+    decontaminate_step,
     dedup_step,
     evaluate_step,
     filter_step,
+    map_step,
     tokenize_step,
     train_step,
 )
@@ -29,8 +32,10 @@ TOKENIZER = characters_step("tokenizer", Source("gs://bucket/all.txt", revision=
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "texts").mkdir()
-    for name, text in {"texts/a.txt": "one", "texts/b.txt": "two", "copy.txt": "one", "c.txt": "three"}.items():
+    texts = {"texts/a.txt": "one", "texts/b.txt": "two", "copy.txt": "one", "c.txt": "three", "test/d.txt": "six"}
+    texts |= {"texts/LICENSE": "free", "test/LICENSE": "free", "task.jsonl": '{"context": "a", "continuation": "b"}'}
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
 
 
@@ -75,6 +80,18 @@ def kept(source, name):
         (lambda: (tokens("gs://bucket/*.jsonl"), tokens("gs://bucket/test/9.jsonl", "held")), False),
         (lambda: (tokens(dedup_step("unique", "c.txt")), tokens("c.txt", "held")), True),
         (lambda: (kept("c.txt", "some"), kept("c.txt", "others")), False),
+        (lambda: (tokens("texts"), tokens("copy.txt", "held")), True),
+        (lambda: (tokens("copy.txt"), tokens("texts", "held")), True),
+        (lambda: (tokens("texts"), tokens("test", "held")), False),
+        (lambda: (tokens(dedup_step("exact", "c.txt")), tokens(dedup_step("near", "c.txt", "minhash"), "held")), True),
+        (lambda: (tokens(dedup_step("unique", "c.txt")), kept("c.txt", "some")), True),
+        (lambda: (kept(dedup_step("unique", "c.txt"), "some"), kept("c.txt", "others")), False),
+        (lambda: (tokens(map_step("mapped", "c.txt", dict)), Portion(tokens("c.txt", "held"), start=0.9)), True),
+        (lambda: (tokens(decontaminate_step("clean", "c.txt", Task("task.jsonl"))), tokens("c.txt", "held")), True),
+        (
+            lambda: (tokens(decontaminate_step("clean", "*.jsonl", Task("task.jsonl"))), tokens("task.jsonl", "held")),
+            False,
+        ),
     ],
 )
 def test_a_validation_set(declare, leaks):
@@ -110,5 +127,6 @@ def test_ancestors_evaluations_and_comparisons():
     for run in (child, grandchild):  # An earlier release may have stored such a comparison.
         compare = compare_step("compare", {"only": run})
         assert bool(Graph([compare], "/prefix").by_step[compare].hooks.check_earlier_output()) == (run is grandchild)
-    assert is_refused(evaluate_step("scores", child, {"test": first}))
+    assert is_refused(scores := evaluate_step("scores", child, {"test": first}))
+    assert Graph([scores], "/prefix").by_step[scores].hooks.describe_work()["warnings"]
     assert not is_refused(evaluate_step("scores", parent, {"test": second}))

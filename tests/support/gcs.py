@@ -84,7 +84,7 @@ class _Handler(plain.RequestHandler):
 
     def serve(self):
         emulator, request, response = self.emulator, plain.Request(self, self.command), plain.Response(self)
-        request.data  # noqa: B018 (read before the lock is taken)
+        _read_body(request, self)
         target = _upload_name(request) or unquote(request.path)
         with emulator.lock:
             emulator.requests.append((self.command, target))
@@ -122,6 +122,16 @@ class _Handler(plain.RequestHandler):
         elif self.command == "GET" and request.path.endswith("/o"):
             response.json(_page(json.loads(response._content), request.query.get("pageToken", [""])[0]))
         return None
+
+
+def _read_body(request, handler):
+    """The emulator parses uploads as mail, and so drops a carriage return at the end of a file that gcsfs sends."""
+    if boundary := handler.headers.get_boundary() if "uploadType" in request.query else None:
+        body = plain._read_raw_data(handler)
+        newline = b"\r\n" if body.partition(b"\n")[0].endswith(b"\r") else b"\n"
+        meta, content = (part.split(2 * newline, 1)[1] for part in body.split(newline + f"--{boundary}".encode())[:2])
+        request._data = {"meta": json.loads(meta), "content": content, "content-type": "application/octet-stream"}
+    return request.data
 
 
 def _upload_name(request):

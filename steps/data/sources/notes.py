@@ -18,7 +18,7 @@ def notes_among(urls: list[str], place: str, holds_records: Callable[[str], bool
     Beside records, any other plain text may be a document or a note, so it is refused. Among plain text, a README is
     a note only if all the documents end in `.txt` and it does not.
     """
-    notes = {url for url in urls if _NOTE.fullmatch(url.rpartition("/")[2])}
+    notes = {url for url in urls if is_named_like_a_note(url)}
     others = [url for url in urls if url not in notes]
     texts = [url for url in others if not holds_records(url)]
     if 0 < len(texts) < len(others):
@@ -29,6 +29,10 @@ def notes_among(urls: list[str], place: str, holds_records: Callable[[str], bool
     if not others or not all(map(_ends_in_txt, texts)):
         return set()
     return {url for url in notes if not (texts and _ends_in_txt(url))}
+
+
+def is_named_like_a_note(url: str) -> bool:
+    return _NOTE.fullmatch(url.rpartition("/")[2]) is not None
 
 
 def _ends_in_txt(url: str) -> bool:

@@ -12,7 +12,7 @@ from executor import Finished, InputError
 from executor.graph import Graph
 from executor.search import Search
 from steps import HarnessTask, Portion, Source, best_step, compare_step, task_step, text_mixture, train_step
-from steps.analysis.passages import common_passages
+from steps.analysis.passages import bytes_at_ends, common_passages
 from steps.formats.task_scores import TaskScores, write_task_scores
 from steps.formats.token_reader import TokenCache
 from tests.support.project import output
@@ -57,6 +57,12 @@ def test_two_tokenizers_get_the_same_bytes(tmp_path, start, end, most):
     assert len(fine) == (7 if most else 1)
     if not most:
         assert fine.tolist() == [[36_000, 40_000] if start else [0, 5600]]
+
+
+def test_a_long_token_at_the_end_of_a_passage_is_allowed_for(tmp_path):
+    cache = write_cache(tmp_path / "tokens", [1] * 50 + [200] + [1] * 49, vocab_size=201)
+    np.arange(201, dtype="<u2").tofile(tmp_path / "tokens" / "token_bytes.bin")
+    assert bytes_at_ends([Portion(cache, 0.5, 1)]) == (1 + 200) + 1
 
 
 @pytest.mark.parametrize(

@@ -98,9 +98,10 @@ def test_every_family_is_compared():
 def test_logits_gradients_samples_and_the_way_back(name, tmp_path):
     torch.manual_seed(0)
     family = name.split()[0]
-    theirs = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **SMALL | MODELS[name])
-    )
+    settings = SMALL | MODELS[name]
+    if family == "gpt2":
+        del settings["intermediate_size"], settings["num_key_value_heads"]
+    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     balance_biases = [buffer for key, buffer in theirs.named_buffers() if key.endswith("correction_bias")]
     for weight in [*theirs.parameters(), *balance_biases]:  # Or biases would be zero and gains one.
         weight.data += 0.15 * torch.randn_like(weight)
