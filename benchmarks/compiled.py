@@ -6,9 +6,9 @@
 import argparse
 from dataclasses import replace
 
-from executor.display.table import columns
 from experiments.aquila_3b import MODEL as AQUILA_3B
 from experiments.exp4021 import FULL
+from infra.table import columns
 from steps import Latent, MeshConfig, ModelConfig, TrainConfig
 from steps.planner import Estimate, find_hardware
 from steps.planner.hardware import GIB

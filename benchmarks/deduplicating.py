@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from executor.display.table import columns
+from infra.table import columns
 
 OURS = """
 import sys

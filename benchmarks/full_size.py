@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from experiments.exp4021 import FULL
-from steps.core.loop.trainer import Trainer
-from steps.core.model.inputs import to_batch
+from steps.core.batches.inputs import to_batch
+from steps.core.update.trainer import Trainer
 
 config, model = replace(FULL, batch_size=1, steps=1), FULL.model
 trainer = Trainer(config, jax.devices()[:1])

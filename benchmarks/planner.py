@@ -11,13 +11,13 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from executor.display.table import columns
 from infra import ResourceConfig
+from infra.table import columns
 from steps import MeshConfig, Mixture, ModelConfig, TrainConfig, TrainerConfig
+from steps.core.batches.inputs import to_batch
 from steps.core.calibration import calibrate
-from steps.core.hosts import start_jax
-from steps.core.loop.trainer import Trainer
-from steps.core.model.inputs import to_batch
+from steps.core.mesh.hosts import start_jax
+from steps.core.update.trainer import Trainer
 from steps.planner import estimate
 
 BASE = ModelConfig(vocab_size=8192, hidden_dim=512, intermediate_dim=1792, num_layers=2, num_heads=8, max_seq_len=512)

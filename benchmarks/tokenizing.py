@@ -19,9 +19,9 @@ from pathlib import Path
 import psutil
 from tokenizers import Tokenizer
 
-from executor.display.table import columns
+from infra.table import columns
 from steps import Component, Mixture
-from steps.core.loop.batches import Cut, TrainingData
+from steps.core.batches.reading import Cut, TrainingData
 
 PREPARE = """
 from executor import executor_main

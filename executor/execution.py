@@ -9,7 +9,6 @@ from executor.display.as_data import as_record, source_warnings
 from executor.display.drift_advice import Remedies, ask_about_drift, drift_advice
 from executor.display.plan_table import plan_table
 from executor.display.summary import final_summaries, run_summary
-from executor.display.table import printable, printable_lines
 from executor.flags import Flags
 from executor.graph import Graph
 from executor.planning.entry import Entry
@@ -21,6 +20,7 @@ from executor.planning.why import explain
 from executor.records.runs import RunRecord
 from executor.running.decisions import complete_old_records, record_acceptances
 from infra.storage.sharing import sharing
+from infra.table import printable, printable_lines
 
 
 class Execution:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
-from executor.display.table import printable_lines
 from infra import InputError
 from infra.errors import explained
+from infra.table import printable_lines
 
 OK, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import NoReturn
 
-from executor.display.table import printable_lines
 from infra import InputError
 from infra.errors import require_int, suggest
 from infra.storage import normalise
 from infra.storage.schemes import is_remote
+from infra.table import printable_lines
 
 
 @dataclass

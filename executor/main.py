@@ -7,7 +7,6 @@ from typing import Any
 
 from executor.display.as_data import as_json
 from executor.display.drift_advice import Remedies
-from executor.display.table import printable
 from executor.execution import Execution, garbage_collection
 from executor.exits import FAILED, INTERRUPTED, OK, run_command
 from executor.flags import Flags, parse_flags
@@ -16,6 +15,7 @@ from executor.planning.selection import Selection
 from executor.records.runs import RunRecord
 from infra import InputError
 from infra.errors import require_int
+from infra.table import printable
 
 Steps = Iterable[Any]  # Steps, paths in them, and lists and dicts of those.
 

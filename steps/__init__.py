@@ -1,26 +1,18 @@
 """The building blocks of experiments. Importing this loads no JAX; each step loads what it needs when it runs."""
 
-from steps.analysis.best import best_step, learning_rate_search
 from steps.analysis.compare import compare_step
-from steps.analysis.evaluate import evaluate_step
 from steps.analysis.layout_search import layout_search_step, micro_batch_search_step
-from steps.analysis.loaded_model import LoadedModel, load_model
 from steps.analysis.magnitudes import scales_step
-from steps.analysis.scaling.fit_step import fit_step
-from steps.analysis.scaling.isoflop_step import isoflop_step
-from steps.analysis.scaling.ladder_step import ladder_step
-from steps.analysis.scaling.rules import ScalingRules, scale_config
 from steps.analysis.stored_runs import Run, load_runs
-from steps.analysis.tasks.step import HarnessTask, task_step
 from steps.compatibility import attach_released_methods
-from steps.config.architecture import Latent
 from steps.config.batch_ramp import BatchRamp
 from steps.config.megatron_schedule import MegatronSchedule
 from steps.config.mesh import MeshConfig
 from steps.config.mixture import Component, Mixture, Portion
-from steps.config.model import ModelConfig, OwnBlocks
+from steps.config.model.architecture import Latent
+from steps.config.model.positions import LinearScaling, Llama3Scaling, RelativePositions, YarnScaling
+from steps.config.model.settings import ModelConfig, OwnBlocks
 from steps.config.optimizer import AdamConfig, MuonConfig, OptimizerConfig, WeightDecayRamp
-from steps.config.positions import LinearScaling, Llama3Scaling, RelativePositions, YarnScaling
 from steps.config.run import CheckpointConfig, EvalConfig, TrainConfig, TrainerConfig
 from steps.config.tracker_protocol import TrackedRun
 from steps.data.curation.decontaminate import decontaminate_step
@@ -36,10 +28,18 @@ from steps.data.tokens.megatron_pairs import megatron_tokens
 from steps.data.tokens.tokenize import tokenize_step
 from steps.data.tokens.tokenizer_steps import bpe_step, characters_step, hub_tokenizer_step
 from steps.experiment_flags import run_at_scale
+from steps.inference.evaluate import evaluate_step
+from steps.inference.loaded_model import LoadedModel, load_model
+from steps.inference.tasks.step import HarnessTask, task_step
+from steps.studies.best import best_step, learning_rate_search
+from steps.studies.scaling.fit_step import fit_step
+from steps.studies.scaling.isoflop_step import isoflop_step
+from steps.studies.scaling.ladder_step import ladder_step
+from steps.studies.scaling.rules import ScalingRules, scale_config
+from steps.studies.sweep import grid, seeded_steps
 from steps.training.branch_step import branch_step
 from steps.training.changes import with_changes
-from steps.training.own_blocks import measure_own_blocks
-from steps.training.sweep import grid, seeded_steps
+from steps.training.own_code.measuring import measure_own_blocks
 from steps.training.trackers import TensorBoardConfig, WandbConfig
 from steps.training.train_step import join_gang, train_step
 from steps.weights.export import export_step

@@ -11,8 +11,8 @@ import sys
 from typing import Any
 
 from benchmarks.accelerator.shapes import SHAPES, SMALL
-from executor.display.table import columns
 from infra import machine
+from infra.table import columns
 
 # Each runs in a process of its own, for at most so many seconds. For two shapes, that is under 8 minutes.
 RUNNERS = {"Stepstone": ("with_stepstone", 105), "PyTorch": ("with_pytorch", 130)}

@@ -8,11 +8,11 @@ import jax
 
 from benchmarks.accelerator.shapes import SEPARATOR, WARMUP, Shape, batches
 from steps import AdamConfig, Mixture, ModelConfig, TrainConfig, TrainerConfig
-from steps.core.hosts import use_most_gpu_memory
+from steps.core.batches.inputs import to_batch
 from steps.core.kernels.kernel_set import KernelSet
-from steps.core.loop.trainer import Trainer
+from steps.core.mesh.hosts import use_most_gpu_memory
 from steps.core.model.block_trace import kernel_uses
-from steps.core.model.inputs import to_batch
+from steps.core.update.trainer import Trainer
 
 use_most_gpu_memory()
 shape, device = Shape(**json.loads(sys.argv[1])), jax.devices()[0]

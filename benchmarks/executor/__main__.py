@@ -13,7 +13,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from executor.display.table import columns
+from infra.table import columns
 
 DRY = ["--dry_run", "true"]
 CASES = {

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from executor.display.table import columns
+from infra.table import columns
 
 SHAPE = {"vocab": 8192, "hidden": 512, "mlp": 1792, "layers": 2, "heads": 8, "batch": 4, "seq": 512}
 SHAPES = {

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from with_stepstone import model_of
 
 from infra import ResourceConfig
-from steps.core.hosts import start_jax
+from steps.core.mesh.hosts import start_jax
 
 shape = SimpleNamespace(**json.loads(sys.argv[1]))
 start_jax(ResourceConfig())

@@ -12,7 +12,7 @@ import numpy as np
 
 from infra import ResourceConfig
 from steps import AdamConfig, Component, Mixture, ModelConfig, TrainConfig
-from steps.core.hosts import start_jax
+from steps.core.mesh.hosts import start_jax
 
 
 def model_of(shape: SimpleNamespace) -> ModelConfig:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from executor.display.summary import describe_hours
-from executor.display.table import printable
 from executor.planning.changes import summarise
 from executor.planning.costs import Hours
 from executor.planning.entry import Entry
@@ -18,6 +17,7 @@ from executor.planning.plan import Plan
 from executor.planning.staleness import undecided_drift
 from executor.records.status import attempts_at, seconds_spent
 from executor.secrets import without_secrets_in_flags
+from infra.table import printable
 from infra.units import plural
 
 _MOST_LISTED = 10

@@ -6,11 +6,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
 from executor.display.progress import Reporter
-from executor.display.table import printable
 from executor.graph import Node
 from executor.planning.entry import Entry
 from executor.records.activity import Activity
 from executor.records.state import Checkpoint
+from infra.table import printable
 
 
 class LiveReporter(Reporter):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from executor.display.as_data import source_warnings
 from executor.display.summary import INDENT, describe_hours, relative_prefix, search_warnings, totals, warnings_of
-from executor.display.table import columns, printable
 from executor.planning.costs import hours_to_pay
 from executor.planning.entry import Entry
 from executor.planning.plan import Plan
 from executor.planning.searches import Placeholder, placeholders
+from infra.table import columns, printable
 from infra.units import format_count, format_flops, plural
 
 _COLOURS = {"cached": 32, "done": 32, "todo": 33, "resume": 33, "running": 36, "failed": 31, "blocked": 31}

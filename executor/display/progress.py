@@ -3,12 +3,12 @@
 import threading
 import time
 
-from executor.display.table import printable
 from executor.display.terminal import Printer
 from executor.graph import Node
 from executor.planning.entry import Entry
 from executor.records.activity import Activity
 from executor.records.state import Checkpoint
+from infra.table import printable
 from infra.units import format_seconds
 
 _PLAIN_PROGRESS_SECONDS = 15

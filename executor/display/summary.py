@@ -5,7 +5,6 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from executor.display.table import printable
 from executor.planning.costs import Hours, hours_spent
 from executor.planning.entry import Entry
 from executor.planning.plan import Plan
@@ -13,6 +12,7 @@ from executor.planning.searches import Placeholder, placeholders
 from executor.records.layout import SUMMARY_FILE
 from executor.records.state import Ending
 from infra.storage import store_for
+from infra.table import printable
 from infra.units import format_hours, plural
 
 INDENT = " " * 10

@@ -17,7 +17,7 @@ from executor.process.family import handle_stops
 from executor.process.imports import PlannedModules
 from executor.process.messages import STOP_SIGNALS, Ended, WorkerJob
 from executor.process.pickling import dumps
-from executor.process.settings import Restorer
+from executor.process.user_globals import Restorer
 from executor.process.watching import Watcher
 from executor.records.exit_notes import leave_exit_note
 from executor.records.lease import LeaseLost

@@ -8,7 +8,7 @@ from executor.planning.changes import value_changes
 from executor.planning.drift import is_unversioned
 from executor.process.messages import Setup
 from executor.process.pickling import dumps
-from executor.process.settings import Collector
+from executor.process.user_globals import Collector
 from infra import InputError
 
 

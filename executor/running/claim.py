@@ -16,10 +16,10 @@ from executor.records.lease import Lease, LeaseLost, LeaseWatch
 from executor.records.outputs import own_files
 from executor.records.readers import Readers, reading
 from executor.records.state import Former, State, StepSpec, read_state
-from executor.running.attempts import try_until_settled
 from executor.running.decisions import accept_remade_inputs, withdraw_force
 from executor.running.driver import Driver
 from executor.running.input_checks import unsound_input
+from executor.running.retries import try_until_settled
 from infra.storage import read_each, store_for
 from infra.storage.schemes import is_remote
 

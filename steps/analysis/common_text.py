@@ -14,13 +14,13 @@ from executor import (
     unwrap_versioned_value,
 )
 from executor.step import LocalInput
-from steps.analysis.evaluate import Scoring, score_run
 from steps.config.mixture import Portion
 from steps.formats.common_scores import CommonScores, write_common_scores
 from steps.formats.run_result import require_result
+from steps.inference.evaluate import Scoring, score_run
 from steps.shipped import shipped_step
+from steps.training.checks.text_origins import as_portion, origin_of
 from steps.training.given_runs import config_of
-from steps.training.text_origins import as_portion, origin_of
 
 _FEWEST_TOKENS = 2**18  # So much of each set is scored at least, so that the ends of the passages hardly count.
 

@@ -8,20 +8,21 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from executor import ExecutorStep, IdentityConfig, InputError, added_field, runtime_field, this_output_path
-from executor.display.table import columns
 from executor.records.layout import SUMMARY_FILE
 from infra.storage import store_for
+from infra.table import columns
 from infra.units import format_count, format_flops
 from steps.analysis.common_text import ScoredAgain, scored_again
+from steps.analysis.compare_tasks import compare_tasks_step
 from steps.analysis.fairness import measure_of, unequal_budgets, unequal_tokenizers
 from steps.analysis.intervals import Variance, margin_of, total_variance
 from steps.analysis.like_results import like_results
-from steps.analysis.tasks.comparison import compare_tasks_step
-from steps.analysis.tasks.step import is_task_step
 from steps.config.mixture import Mixture, Portion, label_of
 from steps.formats.common_scores import read_common_scores
 from steps.formats.run_result import HeldOutText, RunResult, require_result
+from steps.inference.tasks.step import is_task_step
 from steps.shipped import shipped_step
+from steps.training.checks.leaks import refusing_leaks_of
 from steps.training.given_runs import (
     Runs,
     after_searches,
@@ -29,7 +30,6 @@ from steps.training.given_runs import (
     config_of,
     require_held_out,
 )
-from steps.training.leaks import refusing_leaks_of
 
 FORMAT = 1
 _UNIGRAM_SAMPLE_TOKENS = 2**24  # How many tokens of each component are counted for the unigram model.
@@ -168,8 +168,8 @@ def _unigram_of(config: CompareConfig, finished: list[RunResult]) -> Arm:
 def _score_unigram(data: Mixture, steps: int, sets: list[Any], held_out: HeldOutText) -> Arm:
     import numpy as np
 
-    from steps.core.loop.batches import Cut, held_out_windows, scored_tokens
-    from steps.formats.token_reader import TokenCache
+    from steps.core.batches.reading import Cut, held_out_windows, scored_tokens
+    from steps.formats.tokens.token_reader import TokenCache
 
     cut = Cut(held_out.seq_len, held_out.overlap)
     frequencies: Any = 0

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from executor import ExecutorStep, Hooks, IdentityConfig, runtime_field, this_output_path
-from executor.display.table import columns
 from executor.records.layout import SUMMARY_FILE
 from infra.storage import store_for
+from infra.table import columns
 from infra.units import format_seconds
 from steps.planner import Estimate, Hardware, Job, Layout, largest_micro_batch, rank_layouts
 from steps.planner.hardware import GIB

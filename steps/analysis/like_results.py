@@ -9,7 +9,7 @@ from steps.analysis.common_text import Evaluation, ScoredAgain, agree, scoring_s
 from steps.analysis.fairness import scored_alike, share_tokenizer
 from steps.formats.common_scores import CommonScores, read_common_scores
 from steps.formats.run_result import HeldOutText, RunResult, require_result
-from steps.training.leaks import require_no_leak
+from steps.training.checks.leaks import require_no_leak
 
 # Chat templates frame a reply differently, so the sizes of one text may differ by this share or this many bytes.
 _SHARE_OF_BYTES = 0.01

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from executor import ExecutorStep, Hooks, IdentityConfig, InputError, runtime_field, this_output_path
-from executor.display.table import columns
 from executor.records.layout import SUMMARY_FILE
 from infra import ResourceConfig
 from infra.storage import store_for
+from infra.table import columns
 from steps.config.optimizer import AdamConfig
 from steps.config.run import EvalConfig, TrainConfig
 from steps.shipped import shipped_step
@@ -52,7 +52,7 @@ def scales_step(name: str, configs: Mapping[str, TrainConfig], **options: Any) -
 
 
 def _measure(config: ScalesConfig) -> None:
-    from steps.core.hosts import start_jax
+    from steps.core.mesh.hosts import start_jax
 
     start_jax(ResourceConfig())
     from steps.core.probe import measure_magnitudes

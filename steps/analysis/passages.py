@@ -8,7 +8,7 @@ import numpy as np
 
 from infra import InputError
 from steps.config.mixture import Portion
-from steps.formats.token_reader import TokenCache
+from steps.formats.tokens.token_reader import TokenCache
 
 _MOST_PASSAGES = 64
 _SEQUENCES_IN_PASSAGE = 32  # A passage begins with no context, so it must be much longer than a sequence.

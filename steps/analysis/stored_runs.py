@@ -19,7 +19,7 @@ from executor.upkeep.stored_drift import stored_drift
 from infra import IdentityConfig, InputError
 from infra.fields import ADDED
 from infra.storage import read_each, store_for
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.config.optimizer import OptimizerConfig
 from steps.formats.run_result import read_result
 

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from executor.display.table import printable
 from executor.flags import choose_prefix
 from executor.upkeep.inventory import Inventory
+from infra.table import printable
 
 Report = dict[str, Any]
 STEP_HELP = "a step's path, its name, or the first digits of its hash"

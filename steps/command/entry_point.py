@@ -8,19 +8,9 @@ from typing import Any
 from executor.exits import run_command
 from executor.flags import Parser, add_prefix_flag, choose_prefix
 from infra.storage.sharing import sharing
-from steps.command import (
-    cleanup,
-    doctor,
-    eval_and_sample,
-    fit,
-    inspection,
-    plan_and_calibrate,
-    recipe_and_train,
-    reporting,
-    running_steps,
-    slurm,
-    verify,
-)
+from steps.command import eval_and_sample, fit, plan_and_calibrate, recipe_and_train
+from steps.command.prefix import cleanup, inspection, reporting, running_steps, verify
+from steps.command.site import doctor, slurm
 
 _GROUPS = (
     inspection,

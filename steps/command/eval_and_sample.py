@@ -4,18 +4,18 @@ import argparse
 import json
 import os
 
-from executor.display.table import columns
 from executor.exits import OK
 from executor.flags import choose_prefix
 from infra import InputError
 from infra.errors import require_int, require_number
+from infra.table import columns
 from infra.text import read_text
-from steps.analysis.model_runner import ModelRunner, find_model, items_of
-from steps.analysis.tasks.scoring import scores_table
 from steps.command.base import Command, Report, show_lines
 from steps.data.standard_tasks import STANDARD_TASKS, standard_task
 from steps.data.tasks import Task
-from steps.training.trained_model import RunModel
+from steps.inference.model_runner import ModelRunner, find_model, items_of
+from steps.inference.tasks.scoring import scores_table
+from steps.training.own_code.trained_model import RunModel
 
 _MODEL_HELP = "a name on the Hugging Face hub, a folder with such a model, or a finished run by path or name"
 
@@ -33,7 +33,7 @@ def _evaluate_task(arguments: argparse.Namespace, report: Report) -> int:
     is_standard = given in STANDARD_TASKS and not os.path.isfile(given)
     items = items_of(standard_task(given, **options) if is_standard else Task(given, **options))
     model = _load(arguments)
-    from steps.core.hosts import keep_freed_memory
+    from steps.core.mesh.hosts import keep_freed_memory
 
     keep_freed_memory()
     scores = model.score_items(items)

@@ -21,7 +21,7 @@ def _fit_law(arguments: argparse.Namespace, where: dict[str, str], report: Repor
         require_number("the parameters of --predict", parameters, low=1)
         require_number("the tokens of --predict", tokens, low=1)
     rows = read_columns(arguments.table, ["parameters", "tokens", "loss"], where)
-    from steps.analysis.scaling.law import Run, describe_fit, fit_law, summarise_fit
+    from steps.studies.scaling.law import Run, describe_fit, fit_law, summarise_fit
 
     runs, predict = list(map(Run._make, rows)), {f"run {n}": size for n, size in enumerate(arguments.predict, 1)}
     report |= describe_fit(runs, fit_law(runs, same_exponent=arguments.same_exponent), predict)
@@ -33,7 +33,7 @@ def _fit_optima(arguments: argparse.Namespace, where: dict[str, str], report: Re
     if arguments.predict or arguments.same_exponent:
         raise InputError("--predict and --same-exponent are for the law in parameters and tokens; drop --isoflop")
     rows = read_columns(arguments.table, ["flops", "parameters", "loss"], where)
-    from steps.analysis.scaling.optimum import Point, describe_optima, summarise_optima
+    from steps.studies.scaling.optimum import Point, describe_optima, summarise_optima
 
     report |= describe_optima(list(map(Point._make, rows)))
     show_lines(arguments, summarise_optima(report))

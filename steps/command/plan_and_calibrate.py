@@ -51,7 +51,7 @@ def plan(arguments: argparse.Namespace, report: Report) -> int:
 
 
 def calibrate(arguments: argparse.Namespace, report: Report) -> int:
-    from steps.core.hosts import start_jax
+    from steps.core.mesh.hosts import start_jax
 
     output = Path(arguments.output).expanduser()
     if output.exists():

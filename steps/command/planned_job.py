@@ -12,16 +12,16 @@ from executor import unwrap_versioned_value
 from infra import InputError
 from infra.errors import require_int
 from infra.text import read_text
+from infra.typed_json import parse_object
 from steps.config.mixture import Mixture
-from steps.config.model import ModelConfig, model_from_json
+from steps.config.model.settings import ModelConfig, model_from_json
 from steps.config.run import TrainConfig
-from steps.formats.model_families import nearest_model
+from steps.formats.huggingface.model_families import nearest_model
 from steps.formats.own_model import read_own_model
 from steps.formats.run_result import RunResult, require_result
-from steps.formats.typed_json import parse_object
 from steps.planner import Hardware, Job, Shape
 from steps.planner.run_layout import job_of
-from steps.training.trained_model import RunModel
+from steps.training.own_code.trained_model import RunModel
 
 _LAYOUT_KEYS = "parallel|micro.batch|recompute"
 _TYPE_OF_SIZE = {4: "float32", 2: "bfloat16"}

@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Sequence
 
 from executor import ExecutorStep, ResourceConfig, executor_main
-from executor.display.table import columns, printable
 from executor.exits import OK
 from infra import InputError, machine
 from infra.errors import require_int
+from infra.table import columns, printable
 from steps.command.base import Command, Report, show_lines
 
 _GPUS_PER_NODE = 8

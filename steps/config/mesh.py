@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from infra import InputError
 from infra.errors import require_int
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 
 
 class MeshShape(NamedTuple):

@@ -11,7 +11,7 @@ from steps.config.batch_ramp import BatchRamp, sequences_by
 from steps.config.branch import Branch
 from steps.config.mesh import MeshConfig
 from steps.config.mixture import Mixture
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.config.optimizer import AdamConfig, OptimizerConfig
 from steps.config.precision import Precision
 from steps.config.tracker_protocol import Tracker

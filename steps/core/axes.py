@@ -20,7 +20,7 @@ from jaxtyping import Array, PyTree
 from infra import InputError
 from infra.errors import require_choice
 from steps.config.mesh import MeshShape
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 
 __all__ = ["Param", "param"]
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from steps.core.devices import hardware_of
 from steps.core.kernels.attention import attention
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.kernels.matmul import matmul
+from steps.core.mesh.devices import hardware_of
 from steps.planner import Hardware, Job, Layout, Shape
 from steps.planner.compute import Kernels
 from steps.planner.hardware import Link

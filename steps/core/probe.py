@@ -12,9 +12,9 @@ from jaxtyping import Array
 
 from steps.config.mesh import MeshConfig
 from steps.config.run import TrainConfig
-from steps.core.loop.batches import Cut, TrainingData
+from steps.core.batches.reading import Cut, TrainingData
 from steps.core.loop.starting_point import starting_point
-from steps.core.loop.trainer import Trainer
+from steps.core.update.trainer import Trainer
 
 _SMALLEST_NORMAL = float(np.finfo(np.float16).tiny)
 

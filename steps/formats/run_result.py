@@ -8,7 +8,7 @@ from typing import Any, Literal
 from infra import InputError
 from infra.errors import require_format
 from infra.storage import store_for
-from steps.config.model import ModelConfig, model_from_json
+from steps.config.model.settings import ModelConfig, model_from_json
 from steps.formats.checkpoint_files import step_of
 from steps.formats.skipped_steps import SKIPPED, logged_too_many_skips
 

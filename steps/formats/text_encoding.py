@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from infra import InputError
 from steps.formats.run_result import read_result
-from steps.formats.tokenizer_files import TokenizerFiles, require_tokenizer
+from steps.formats.tokens.tokenizer_files import TokenizerFiles, require_tokenizer
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

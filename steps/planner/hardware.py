@@ -9,7 +9,7 @@ from infra import IdentityConfig, InputError, added_field, machine
 from infra.errors import require_choice, require_format, require_int, require_number, require_type, suggest
 from infra.hardware import ACCELERATORS, TPU_SLICES, Accelerator
 from infra.text import read_text
-from steps.formats.typed_json import parse_object
+from infra.typed_json import parse_object
 
 FORMAT = 1
 GIB = 2**30

@@ -5,7 +5,7 @@ import math
 
 from infra import InputError, ResourceConfig
 from steps.config.mesh import MeshConfig, MeshShape
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.config.precision import Precision
 from steps.config.run import TrainConfig
 from steps.planner.estimate import ALLOCATED_SHARE, Estimate

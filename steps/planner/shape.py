@@ -3,11 +3,11 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from steps.config.architecture import Architecture
-from steps.config.architecture import Latent as Latent
-from steps.config.architecture import Matrix as Matrix
-from steps.config.model import ModelConfig, architecture_of, states_flops
-from steps.formats.model_families import nearest_model
+from steps.config.model.architecture import Architecture
+from steps.config.model.architecture import Latent as Latent
+from steps.config.model.architecture import Matrix as Matrix
+from steps.config.model.settings import ModelConfig, architecture_of, states_flops
+from steps.formats.huggingface.model_families import nearest_model
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from infra import InputError
 from infra.storage.schemes import is_remote
 from steps.config.mixture import Component, Mixture, Portion
 from steps.data.tokens.megatron_pairs import megatron_tokens, pair_stem
-from steps.formats.megatron_index import MegatronIndex
+from steps.formats.tokens.megatron_index import MegatronIndex
 from steps.recipes.settings import Settings
 
 _BY_SPLIT = ("train_data_path", "valid_data_path", "test_data_path")

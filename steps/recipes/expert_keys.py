@@ -5,7 +5,7 @@ from typing import Any
 
 from infra import InputError
 from infra.errors import require_choice
-from steps.config.architecture import is_routed
+from steps.config.model.architecture import is_routed
 from steps.recipes.known_keys import HONOURED, UNSUPPORTED
 from steps.recipes.settings import Settings
 

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from infra import InputError
 from infra.text import read_text
-from steps.formats.typed_json import too_deep
+from infra.typed_json import too_deep
 from steps.recipes.yaml_checks import checked_yaml
 
 OVERRIDE = re.compile(r"\+{0,2}(\w[\w.-]*)=(.*)", re.DOTALL)

@@ -6,9 +6,9 @@ from typing import Any
 
 from infra import InputError
 from infra.errors import require_choice, require_number
-from steps.config.architecture import Latent
-from steps.config.model import ModelConfig
-from steps.config.positions import Llama3Scaling, YarnScaling
+from steps.config.model.architecture import Latent
+from steps.config.model.positions import Llama3Scaling, YarnScaling
+from steps.config.model.settings import ModelConfig
 from steps.planner import Shape
 from steps.recipes.expert_keys import experts_of
 from steps.recipes.known_keys import SHAPING

@@ -10,10 +10,10 @@ from executor import ExecutorStep, InputError, ResourceConfig
 from infra.errors import require_choice
 from infra.storage import normalise, store_for
 from infra.storage.schemes import is_remote
-from steps.analysis.evaluate import evaluate_step
 from steps.config.batch_ramp import sequences_by
 from steps.config.mesh import MeshConfig
 from steps.config.run import CheckpointConfig, EvalConfig, TrainConfig, TrainerConfig
+from steps.inference.evaluate import evaluate_step
 from steps.recipes.data_keys import check_data_keys, data_of, pairs_of
 from steps.recipes.model_keys import model_of, shape_of, sizes_of
 from steps.recipes.schedule_keys import batch_size_of, optimizer_of, ramp_of, steps_of

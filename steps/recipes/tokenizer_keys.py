@@ -9,7 +9,7 @@ from infra import InputError
 from steps.data.tokens.foreign_tokenizers import Foreign, converted_tokenizer_step, count_ids
 from steps.data.tokens.megatron_pairs import last_token
 from steps.data.tokens.tokenizer_steps import hub_tokenizer_step
-from steps.formats.tokenizer_files import require_tokenizer
+from steps.formats.tokens.tokenizer_files import require_tokenizer
 from steps.recipes.settings import Settings
 
 _IN_A_FOLDER = """HuggingFaceTokenizer HFTokenizerFS HFTokenizersTokenizerFS Llama3TokenizerFS QwenTokenizerFS

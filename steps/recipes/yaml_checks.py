@@ -6,7 +6,7 @@ import re
 import yaml
 
 from infra import InputError
-from steps.formats.typed_json import MAX_NESTING, too_deep
+from infra.typed_json import MAX_NESTING, too_deep
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _LINE_WITH_A_KEY = re.compile(r"\s*[\w-]+:(\s|$)")

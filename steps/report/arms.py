@@ -12,8 +12,8 @@ from executor.records.layout import path_of
 from executor.records.state import StepSpec
 from infra import InputError
 from infra.storage import read_each, store_for
-from steps.formats.cache_description import read_description
 from steps.formats.run_result import read_result
+from steps.formats.tokens.cache_description import read_description
 from steps.report.curves import thin
 
 Arm = dict[str, Any]

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from executor.step import with_fields
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.config.precision import Precision
 from steps.config.run import TrainConfig
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from executor import ExecutorStep, InputError, InputName, unwrap_versioned_value
 from steps.config.mixture import Mixture, Portion
-from steps.config.model import ModelConfig, OwnBlocks
+from steps.config.model.settings import ModelConfig, OwnBlocks
 from steps.config.run import EvalConfig, TrainConfig
 from steps.data.tokens.tokenize import TokenizeConfig
-from steps.formats.run_conversations import trained_tokens
+from steps.formats.tokens.run_conversations import trained_tokens
 
 
 def training_version(config: TrainConfig) -> int:

@@ -61,7 +61,7 @@ def _ask(question: bytes) -> dict[str, Any]:
 
 
 def _answer() -> None:
-    from steps.core.cross_compile import compile_step, describe_compiled
+    from steps.core.update.cross_compile import compile_step, describe_compiled
 
     try:
         found = describe_compiled(compile_step(*pickle.load(sys.stdin.buffer)))

@@ -9,9 +9,9 @@ from executor.identity.comparison import same_identity
 from infra.errors import require_int, require_type
 from steps.config.branch import Branch
 from steps.config.mixture import Mixture
-from steps.config.model import ModelConfig, OwnBlocks, block_methods
+from steps.config.model.settings import ModelConfig, OwnBlocks, block_methods
+from steps.config.model.structure import changeable_fields, differences_in_structure
 from steps.config.run import TrainConfig
-from steps.config.structure import changeable_fields, differences_in_structure
 from steps.training.given_runs import config_of
 
 

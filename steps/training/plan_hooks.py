@@ -12,21 +12,21 @@ from steps.config.branch import Branch
 from steps.config.mixture import Portion, folder_of
 from steps.config.optimizer import OptimizerConfig
 from steps.config.run import TrainConfig
-from steps.formats.cache_description import CacheDescription, check_separators, read_description
 from steps.formats.checkpoint_files import check_location
-from steps.formats.model_families import check_weights_suit
+from steps.formats.huggingface.model_families import check_weights_suit
 from steps.formats.outdated_scores import only_touch_evaluation
-from steps.formats.run_conversations import check_lengths, counts_of, trains_on_conversations, why_too_long
 from steps.formats.run_result import RunResult, read_result
 from steps.formats.skipped_steps import SKIPPED
-from steps.formats.text_rules import check_vocabulary
+from steps.formats.tokens.cache_description import CacheDescription, check_separators, read_description
+from steps.formats.tokens.run_conversations import check_lengths, counts_of, trains_on_conversations, why_too_long
+from steps.formats.tokens.text_rules import check_vocabulary
 from steps.planner import Estimate
 from steps.planner.hardware import GIB
 from steps.planner.run_layout import describe_layout, hardware_for, has_room, leaner_layout, training_layout
 from steps.training.chat_runs import declares_conversations
+from steps.training.checks.encodings import check_encodings
+from steps.training.checks.useless_settings import useless_settings, why_router_is_untrained
 from steps.training.compiling import compile_elsewhere, summarise_compiled
-from steps.training.encodings import check_encodings
-from steps.training.useless_settings import useless_settings, why_router_is_untrained
 
 
 def hooks_for(config: TrainConfig) -> Hooks[TrainConfig]:

@@ -26,10 +26,10 @@ from steps.formats.run_result import RunResult, require_result
 from steps.shipped import shipped_step
 from steps.training.canonical import canonical
 from steps.training.chat_runs import training_version, with_chat_settings
+from steps.training.checks.leaks import refusing_leaks
 from steps.training.inheritance import fit_branch
-from steps.training.leaks import refusing_leaks
+from steps.training.own_code.stored_blocks import prepare_to_store
 from steps.training.plan_hooks import hooks_for
-from steps.training.stored_blocks import prepare_to_store
 
 
 def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
@@ -70,7 +70,7 @@ def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
 
 def join_gang(resources: ResourceConfig, *, compile_cache: str | None = None) -> None:
     """Start JAX on `resources`, joined with the step's other hosts. Call this in a step that you write yourself."""
-    from steps.core.hosts import start_jax
+    from steps.core.mesh.hosts import start_jax
 
     attempt = current_attempt()
     start_jax(

@@ -6,15 +6,15 @@ from typing import Any
 from executor import ExecutorStep, IdentityConfig, InputError, open_file, runtime_field, this_output_path
 from infra import ResourceConfig
 from infra.errors import require_choice
-from steps.formats.chat_template import read_chat_format
-from steps.formats.model_families import to_huggingface
-from steps.formats.model_settings import export_small_files, exported_config
+from steps.formats.huggingface.model_families import to_huggingface
+from steps.formats.huggingface.model_settings import export_small_files, exported_config
 from steps.formats.run_result import require_result
-from steps.formats.tokenizer_files import read_tokenizer
+from steps.formats.tokens.chat_template import read_chat_format
+from steps.formats.tokens.tokenizer_files import read_tokenizer
 from steps.shipped import shipped_step
 from steps.training.given_runs import after_searches, config_of
+from steps.training.own_code.trained_model import RunModel
 from steps.training.train_step import adopt_credentials
-from steps.training.trained_model import RunModel
 from steps.weights.exported_tokenizer import write_tokenizer
 
 
@@ -60,14 +60,14 @@ def export_step(
 
 
 def _export(config: ExportConfig) -> None:
-    from steps.core.hosts import start_jax
+    from steps.core.mesh.hosts import start_jax
 
     adopt_credentials()
     start_jax(ResourceConfig())
     import numpy as np
 
     from steps.core.axes import by_name
-    from steps.core.finished_model import model_on_one_device
+    from steps.core.inference.finished_model import model_on_one_device
     from steps.core.model.huggingface_weights import save_weights
 
     model = model_on_one_device(config.run, average=config.ema, config=config.model.load(config.run))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from infra.storage import store_for
-from steps.formats.tokenizer_files import QWEN_WORDS, TokenizerFiles, write_json
+from steps.formats.tokens.tokenizer_files import QWEN_WORDS, TokenizerFiles, write_json
 
 # Any other class in transformers builds a pipeline of its own, and takes little but the vocabulary from the file.
 _PLAIN_CLASS = "PreTrainedTokenizerFast"

@@ -18,11 +18,11 @@ from executor import (
 from infra import InputError
 from infra.errors import require_choice
 from infra.storage.schemes import is_remote
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.data.sources import hub
 from steps.data.sources.pins import pin_download
-from steps.formats.model_families import read_family_and_config, read_training_config
-from steps.formats.model_settings import SMALL_FILES
+from steps.formats.huggingface.model_families import read_family_and_config, read_training_config
+from steps.formats.huggingface.model_settings import SMALL_FILES
 from steps.shipped import shipped_step
 
 _SMALL_FILES = list(SMALL_FILES)

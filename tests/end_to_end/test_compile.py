@@ -59,7 +59,7 @@ def test_the_main_job_compiles_with_fused_kernels_in_the_planned_memory(project,
 @needs_cuda
 def test_on_two_hosts_of_h100s_every_loop_has_a_fixed_count_and_collectives_overlap(project):
     script = (
-        "from benchmarks.compiled import planned; from steps.core.cross_compile import compile_step;"
+        "from benchmarks.compiled import planned; from steps.core.update.cross_compile import compile_step;"
         "open('step.txt', 'w').write(compile_step(*planned('deepseek-hosts', 'h100')).as_text())"
     )
     project.launch([sys.executable, "-c", script], PYTHONPATH=str(ROOT), XLA_FLAGS="").finish()

@@ -7,8 +7,8 @@ import tarfile
 import pytest
 
 from steps.formats.text_encoding import TextEncoder
-from steps.formats.token_reader import TokenCache
-from steps.formats.tokenizer_files import require_tokenizer
+from steps.formats.tokens.token_reader import TokenCache
+from steps.formats.tokens.tokenizer_files import require_tokenizer
 from tests.support.project import ROOT, copy_packages, output
 from tests.support.training import losses
 

@@ -11,10 +11,10 @@ import pytest
 from executor import InputError, versioned
 from executor.graph import Graph
 from steps import Chat, Component, Mixture, Portion, branch_step, evaluate_step, tokenize_step, train_step
-from steps.analysis import evaluate
-from steps.formats.cache_description import read_description
-from steps.formats.conversation_counts import count_conversations
-from steps.formats.token_reader import TokenCache
+from steps.formats.tokens.cache_description import read_description
+from steps.formats.tokens.conversation_counts import count_conversations
+from steps.formats.tokens.token_reader import TokenCache
+from steps.inference import evaluate
 from steps.training import plan_hooks
 from tests.support.conversations import random_conversations, write_conversations
 from tests.support.corpus import write_tokenizer
@@ -61,7 +61,7 @@ def test_the_plan_counts_no_padding_and_loads_no_numpy():
     folder = write_conversations("chat", random_conversations([9] * 20))
     work = node_of(run_on(folder, overlap=4)).hooks.describe_work()
     assert (work["sources"]["a"]["epochs"], work["sources"]["a"]["tokens"], work["training"]["tokens"]) == (4, 720, 720)
-    check = "import sys, steps.formats.run_conversations; sys.exit('numpy' in sys.modules)"
+    check = "import sys, steps.formats.tokens.run_conversations; sys.exit('numpy' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 

@@ -10,7 +10,7 @@ from executor.records import outputs
 from executor.records.state import update_state
 from infra import InputError
 from infra.storage import store_for
-from steps.formats.token_reader import TokenCache
+from steps.formats.tokens.token_reader import TokenCache
 from tests.support.corpus import documents, packed, write_tokenizer
 from tests.support.project import slow_in_buckets
 

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from steps.formats.text_encoding import TextEncoder
-from steps.formats.tokenizer_files import require_tokenizer
+from steps.formats.tokens.tokenizer_files import require_tokenizer
 from steps.weights.exported_tokenizer import write_tokenizer
 from tests.support.corpus import documents
 from tests.support.tokenizer_kinds import KINDS, save_tokenizer

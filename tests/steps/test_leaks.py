@@ -23,7 +23,7 @@ from steps import (
     tokenize_step,
     train_step,
 )
-from steps.training.leaks import find_leak
+from steps.training.checks.leaks import find_leak
 from tests.support.training import tiny_config
 
 TOKENIZER = characters_step("tokenizer", Source("gs://bucket/all.txt", revision="v1"), vocab_size=300)

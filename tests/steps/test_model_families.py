@@ -8,9 +8,9 @@ import pytest
 from experiments.exp4021 import MODEL
 from infra import InputError
 from steps import Latent, huggingface_config
-from steps.formats.config_keys import check_keys
-from steps.formats.family_records import FAMILIES
-from steps.formats.model_families import from_huggingface, read_config, to_huggingface
+from steps.formats.huggingface.config_keys import check_keys
+from steps.formats.huggingface.family_records import FAMILIES
+from steps.formats.huggingface.model_families import from_huggingface, read_config, to_huggingface
 from steps.planner import Job, Layout, Shape, estimate, find_hardware
 from tests.support.training import DENSE, MOE
 
@@ -156,7 +156,7 @@ def test_jitter_is_refused_for_training_only_and_unless_it_is_ignored(tmp_path):
 def test_the_routers_loss_weighs_what_it_does_in_transformers(tmp_path):
     torch = pytest.importorskip("torch")
     theirs = pytest.importorskip("transformers.models.mixtral.modeling_mixtral").load_balancing_loss_func
-    from steps.core.model.routing import choose_experts, routing_losses
+    from steps.core.blocks.routing import choose_experts, routing_losses
 
     model = imported(tmp_path, SIZES | {"model_type": "mixtral", "router_aux_loss_coef": 0.02})
     logits = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))

@@ -16,9 +16,9 @@ from experiments import aquila_3b
 from infra import InputError, ResourceConfig
 from steps import MegatronSchedule, Portion
 from steps.config.mixture import MegatronPair
-from steps.formats.cache_description import read_description
-from steps.formats.model_families import to_huggingface
-from steps.formats.token_reader import TokenCache
+from steps.formats.huggingface.model_families import to_huggingface
+from steps.formats.tokens.cache_description import read_description
+from steps.formats.tokens.token_reader import TokenCache
 from steps.recipes.idle_keys import IDLE_NAMES
 from steps.recipes.known_keys import HONOURED, UNSUPPORTED
 from steps.recipes.recipe import Recipe
@@ -432,7 +432,7 @@ def test_random_ramps_and_weight_decays_are_megatrons(small, megatron):
     from megatron.core.num_microbatches_calculator import RampupBatchsizeNumMicroBatchesCalculator as Calculator
     from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-    from steps.core.loop.update import optimizer_at
+    from steps.core.update.optimizer_step import optimizer_at
     from tests.support.training import tiny_config
 
     rng = random.Random(0)

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from infra.checksums import checksum
-from steps.formats.cache_description import CacheDescription, Stretch, Vocabulary, write_description
-from steps.formats.conversations import pack_marks
+from steps.formats.tokens.cache_description import CacheDescription, Stretch, Vocabulary, write_description
+from steps.formats.tokens.conversations import pack_marks
 
 
 def random_conversations(lengths):

@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from steps.formats.token_reader import TokenCache
+from steps.formats.tokens.token_reader import TokenCache
 
 WORDS = ["the", "river", "stone", "über", "walker", "crosses", "dry", "猫", "step", "by", "42", "x = 1\n", "end.\n\n"]
 _PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}

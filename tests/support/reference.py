@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from steps.core.model.inputs import Batch
+from steps.core.batches.inputs import Batch
 
 
 def random_batch(config, seed=0):

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from steps.core.hosts import largest_among_hosts
 from steps.core.kernels.attention import attention, attention_kernel
-from steps.core.kernels.experts import apply_experts, expert_kernel
+from steps.core.kernels.experts.dispatch import apply_experts, expert_kernel
 from steps.core.kernels.kernel_set import KernelSet
+from steps.core.mesh.hosts import largest_among_hosts
 
 _MOST_TOKENS = 4096  # Enough for several of any kernel's largest blocks, and for a window that uses those.
 _TOLERANCE = {2: 0.05, 4: 0.002}  # By the bytes of a number; relative to the norm of each result.

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from steps.config.run import TrainConfig
-from steps.core.hosts import as_first_host_has
+from steps.core.mesh.hosts import as_first_host_has
 
 _KEEP_REQUEST_SECONDS = 60  # How often to check for branches that were declared while this run trains.
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from infra import InputError
 from steps.config.mixture import Portion, Tokens
-from steps.core.loop.batches import Cut, held_out_windows, prefetched, read_batch, scored_tokens
-from steps.core.model.inputs import Batch
+from steps.core.batches.inputs import Batch
+from steps.core.batches.reading import Cut, held_out_windows, prefetched, read_batch, scored_tokens
 from steps.core.model.sharded import ShardedModel
-from steps.formats.token_reader import TokenCache
+from steps.formats.tokens.token_reader import TokenCache
 
 
 class Score(NamedTuple):

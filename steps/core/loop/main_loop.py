@@ -11,28 +11,28 @@ import jax
 
 from infra.storage import store_for
 from steps.config.mixture import label_of
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.config.run import TrainConfig
 from steps.config.tracker_protocol import AttemptOutcome
-from steps.core.hosts import Vote, wait_for_all_hosts
-from steps.core.loop.batches import Cut, TrainingData, prefetched
+from steps.core.batches.inputs import Batch
+from steps.core.batches.reading import Cut, TrainingData, prefetched
 from steps.core.loop.cadence import Cadence
 from steps.core.loop.checkpoints import Checkpoints, Saved
-from steps.core.loop.fitting import trainer_that_fits
 from steps.core.loop.held_out import HeldOutSets
 from steps.core.loop.metrics_log import MetricsLog, Row, to_json
 from steps.core.loop.monitor import Diverged, Monitor
 from steps.core.loop.starting_point import starting_point
 from steps.core.loop.tallies import Tallies
-from steps.core.model.inputs import Batch
-from steps.formats.cache_description import check_separators
-from steps.formats.chat_template import INITIAL_MODEL, read_chat_format, write_chat_format
-from steps.formats.model_settings import keep_initial_model
+from steps.core.mesh.hosts import Vote, wait_for_all_hosts
+from steps.core.update.fitting import trainer_that_fits
+from steps.formats.huggingface.model_settings import keep_initial_model
 from steps.formats.outdated_scores import without_outdated_scores
-from steps.formats.run_conversations import check_lengths
 from steps.formats.run_result import HeldOutText, Outcome, RunResult, TrainingSize, read_result, write_result
-from steps.formats.token_reader import check_caches
-from steps.formats.tokenizer_files import TOKENIZER_FILES
+from steps.formats.tokens.cache_description import check_separators
+from steps.formats.tokens.chat_template import INITIAL_MODEL, read_chat_format, write_chat_format
+from steps.formats.tokens.run_conversations import check_lengths
+from steps.formats.tokens.token_reader import check_caches
+from steps.formats.tokens.tokenizer_files import TOKENIZER_FILES
 from steps.planner.run_layout import describe_layout
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from steps.core.loop.cadence import is_multiple
 from steps.core.loop.metrics_log import MetricsLog, Row
 from steps.core.loop.tallies import Tallies
-from steps.core.loop.trainer import StepMetrics, Trainer
+from steps.core.update.trainer import StepMetrics, Trainer
 from steps.formats.skipped_steps import SKIPPED
 
 

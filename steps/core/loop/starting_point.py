@@ -7,19 +7,19 @@ from infra import InputError
 from steps.config.branch import Branch
 from steps.config.run import TrainConfig
 from steps.core.loop.checkpoints import Saved, load, load_saved
-from steps.core.loop.trainer import Trainer
 from steps.core.model.huggingface_weights import load_weights
+from steps.core.update.trainer import Trainer
 from steps.formats.checkpoint_files import DamagedCheckpoint
 from steps.formats.run_result import RunResult, require_result
-from steps.formats.text_rules import (
+from steps.formats.tokens.text_rules import (
     differences_in_beginning,
     differences_in_splitting,
     expects_begin_token,
     why_begin_token_is_lost,
     why_ids_conflict,
 )
-from steps.formats.token_reader import TokenCache, check_caches
-from steps.formats.tokenizer_files import read_tokenizer
+from steps.formats.tokens.token_reader import TokenCache, check_caches
+from steps.formats.tokens.tokenizer_files import read_tokenizer
 
 
 def starting_point(trainer: Trainer, tokens: TokenCache) -> Saved:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.core.axes import by_name
 from steps.core.model.block_trace import trace_block
 from steps.core.model.stacks import Stacks

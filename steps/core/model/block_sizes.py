@@ -9,9 +9,9 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from jaxtyping import PyTree
 
-from steps.config.model import ModelConfig, OwnBlockSizes
+from steps.config.model.settings import ModelConfig, OwnBlockSizes
 from steps.core.axes import Param, by_name
-from steps.core.model.block import Block
+from steps.core.blocks.block import Block
 from steps.core.model.block_trace import trace_block
 from steps.core.model.stacks import Stacks
 

@@ -9,9 +9,9 @@ import jax
 from jaxtyping import Array, PyTree
 
 from infra import InputError
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.core.axes import by_name
-from steps.core.model.context import Report
+from steps.core.blocks.context import Report
 from steps.core.model.stacks import Layer, Stacks, as_list, as_stored
 
 

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array, PyTree
 
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.core.axes import MESH_AXES
+from steps.core.blocks.context import Context, Report
+from steps.core.blocks.feed_forward import Moe
+from steps.core.blocks.positions import rotation_at
+from steps.core.blocks.token_weights import TokenWeights
 from steps.core.kernels.checks import AttentionUse, ExpertUse, Use
 from steps.core.kernels.kernel_set import KernelSet
-from steps.core.model.context import Context, Report
-from steps.core.model.feed_forward import Moe
-from steps.core.model.positions import rotation_at
 from steps.core.model.stacks import Stacks
-from steps.core.model.token_weights import TokenWeights
 
 
 class AttentionCall(NamedTuple):

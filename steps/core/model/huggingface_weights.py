@@ -15,9 +15,9 @@ import safetensors.numpy
 from infra import InputError
 from infra.storage import store_for
 from steps.core.model.transformer import Transformer, Weights
-from steps.formats.family_records import FAMILIES, Family
-from steps.formats.model_families import check_weights_suit, to_huggingface
-from steps.formats.tokenizer_files import read_json, write_json
+from steps.formats.huggingface.family_records import FAMILIES, Family
+from steps.formats.huggingface.model_families import check_weights_suit, to_huggingface
+from steps.formats.tokens.tokenizer_files import read_json, write_json
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"

@@ -9,14 +9,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.core.axes import BATCH_AXES, MESH_AXES, sum_copies, sum_over
+from steps.core.batches.inputs import Batch
+from steps.core.blocks.context import Report, Routing
+from steps.core.blocks.token_weights import TokenWeights, padding_in, real_tokens
+from steps.core.blocks.unit_scaling import loss_factor
 from steps.core.kernels.cross_entropy import Head, chunk_size, losses_and_first_choices, token_losses, weighted_loss
-from steps.core.model.context import Report, Routing
-from steps.core.model.inputs import Batch
-from steps.core.model.token_weights import TokenWeights, padding_in, real_tokens
 from steps.core.model.transformer import Transformer, Weights
-from steps.core.model.unit_scaling import loss_factor
 
 
 class Losses(NamedTuple):

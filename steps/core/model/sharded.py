@@ -15,10 +15,10 @@ from infra import InputError
 from steps.config.mesh import MeshShape
 from steps.core import axes
 from steps.core.axes import Param
+from steps.core.batches.inputs import FIRST_CONVERSATION, Batch
+from steps.core.mesh.overlap import overlap_options
 from steps.core.model import loss
-from steps.core.model.inputs import FIRST_CONVERSATION, Batch
 from steps.core.model.transformer import Transformer, Weights
-from steps.core.overlap import overlap_options
 from steps.planner.estimate import Estimate
 from steps.planner.run_layout import mesh_of, padded_vocab_of
 

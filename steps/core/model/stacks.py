@@ -13,9 +13,9 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from infra import InputError
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.core.axes import Param, by_name
-from steps.core.model.block import Block
+from steps.core.blocks.block import Block
 
 
 class Layer(NamedTuple):

@@ -12,21 +12,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from steps.config.model import ModelConfig
+from steps.config.model.settings import ModelConfig
 from steps.config.precision import Precision
 from steps.core.axes import by_name, gather, param, sum_over
+from steps.core.batches.inputs import FIRST_CONVERSATION
+from steps.core.blocks import unit_scaling
+from steps.core.blocks.context import Context, Report, dropout, key_for, unwatched
+from steps.core.blocks.positions import Rotation, positions_in, rotation_at
+from steps.core.blocks.primitives import Hidden, Norm
+from steps.core.blocks.token_weights import TokenWeights
 from steps.core.kernels.attention import attention
 from steps.core.kernels.dropout_attention import dropout_attention
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.kernels.saving import policy_for
-from steps.core.model import unit_scaling
 from steps.core.model.block_trace import trace_block
-from steps.core.model.context import Context, Report, dropout, key_for, unwatched
-from steps.core.model.inputs import FIRST_CONVERSATION
-from steps.core.model.positions import Rotation, positions_in, rotation_at
-from steps.core.model.primitives import Hidden, Norm
 from steps.core.model.stacks import Layer, Stacks
-from steps.core.model.token_weights import TokenWeights
 
 _MOST_LAYERS_UNROLLED = 4
 

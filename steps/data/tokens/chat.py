@@ -7,8 +7,8 @@ from executor import IdentityConfig, InputError
 from infra.errors import require_choice, require_type
 from steps.data.sources.records import Record
 from steps.data.tokens.tool_calls import cleaned, function_of, parsed, with_arguments
-from steps.formats.chat_template import TEMPLATE_FILE, TEMPLATE_FILES, Message, check_template, find_templates
-from steps.formats.tokenizer_files import TokenizerFiles
+from steps.formats.tokens.chat_template import TEMPLATE_FILE, TEMPLATE_FILES, Message, check_template, find_templates
+from steps.formats.tokens.tokenizer_files import TokenizerFiles
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 # Other formats' names for a role. A model is never served with these, and a reply under one would not be scored.

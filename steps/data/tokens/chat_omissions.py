@@ -8,7 +8,7 @@ from typing import Any
 
 from executor import InputError
 from steps.data.tokens.tool_calls import function_of
-from steps.formats.chat_template import ChatTemplate, Message, RefusedByTemplate, reasoning_of
+from steps.formats.tokens.chat_template import ChatTemplate, Message, RefusedByTemplate, reasoning_of
 
 _TAG = re.compile(r"</?\|?\w+\|?>|\[/?THINK\]")  # A template may replace the tags around reasoning with its own.
 _REMEDY = "use a template that prints it, as in Chat(template=...), or change the records with map_step"

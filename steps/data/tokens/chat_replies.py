@@ -13,8 +13,15 @@ from executor import InputError
 from steps.data.tokens.chat import Conversation
 from steps.data.tokens.chat_omissions import require_context, require_reply
 from steps.data.tokens.tool_calls import PROBE_TOOLS, ArgumentForm
-from steps.formats.chat_template import PLACEHOLDER, PROBE, ChatTemplate, Message, RefusedByTemplate, without_marks
-from steps.formats.template_sandbox import CLOSE, OPEN
+from steps.formats.tokens.chat_template import (
+    PLACEHOLDER,
+    PROBE,
+    ChatTemplate,
+    Message,
+    RefusedByTemplate,
+    without_marks,
+)
+from steps.formats.tokens.template_sandbox import CLOSE, OPEN
 
 # If each reply needs all the messages before it rendered again, the work grows with the square of the length.
 MOST_MESSAGES_RENDERED_APART = 1_000

@@ -18,10 +18,10 @@ from steps.data.sources.records import RecordFile
 from steps.data.tokens import shards
 from steps.data.tokens.chat import Chat, Conversation, conversation_in, templates_for
 from steps.data.tokens.chat_replies import Rendered, ReplyFinder
-from steps.formats.cache_description import MARKS, Stretch, dtype_for
-from steps.formats.chat_template import ChatTemplate
-from steps.formats.conversations import pack_marks
-from steps.formats.tokenizer_files import require_tokenizer
+from steps.formats.tokens.cache_description import MARKS, Stretch, dtype_for
+from steps.formats.tokens.chat_template import ChatTemplate
+from steps.formats.tokens.conversations import pack_marks
+from steps.formats.tokens.tokenizer_files import require_tokenizer
 
 _CONVERSATIONS_AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 2**22

@@ -12,8 +12,8 @@ from steps.data.sources.files import list_files
 from steps.data.sources.records import RecordFile
 from steps.data.sources.source import Corpus
 from steps.data.tokens.chat import Chat
-from steps.formats.chat_template import REASONING_KEYS, find_template, read_chat_format
-from steps.formats.tokenizer_files import read_tokenizer
+from steps.formats.tokens.chat_template import REASONING_KEYS, find_template, read_chat_format
+from steps.formats.tokens.tokenizer_files import read_tokenizer
 
 _PLAIN_ROLES = ("system", "user", "assistant")
 _READ_DIFFERENTLY = ("weight", "tool_calls", "tool_responses", "function_call", *REASONING_KEYS)

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from executor import ExecutorStep, IdentityConfig, InputError, local_input, runtime_field, this_output_path
 from infra.storage import store_for
 from infra.text import read_text
-from steps.formats.tokenizer_files import QWEN_WORDS, SEPARATOR, TOKENIZER_FILES, write_json
+from steps.formats.tokens.tokenizer_files import QWEN_WORDS, SEPARATOR, TOKENIZER_FILES, write_json
 from steps.shipped import shipped_step
 
 # Qwen's first tokenizer has these after its 151,643 ordinary tokens. FlagScale ends a document with the last.

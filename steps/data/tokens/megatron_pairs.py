@@ -16,9 +16,9 @@ from steps.data.sources.pins import Pin
 from steps.data.sources.source import as_input, require_revision
 from steps.data.sources.streams import open_bytes
 from steps.data.tokens.tokenizer_steps import as_tokenizer
-from steps.formats.cache_description import CacheDescription, Stretch, Vocabulary, write_description
-from steps.formats.megatron_index import MegatronIndex
-from steps.formats.tokenizer_files import copy_tokenizer, require_tokenizer
+from steps.formats.tokens.cache_description import CacheDescription, Stretch, Vocabulary, write_description
+from steps.formats.tokens.megatron_index import MegatronIndex
+from steps.formats.tokens.tokenizer_files import copy_tokenizer, require_tokenizer
 from steps.shipped import shipped_step
 
 _SCAN_TOKENS = 2**24

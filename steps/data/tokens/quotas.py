@@ -7,7 +7,7 @@ from dataclasses import replace
 from steps.data import shard_map
 from steps.data.sources.files import File
 from steps.data.tokens.shards import Reading, Shard
-from steps.formats.cache_description import Stretch
+from steps.formats.tokens.cache_description import Stretch
 
 _SMALLEST_QUOTA = 1024
 _BYTES_PER_TOKEN = 2  # A rough figure for a compressed file.

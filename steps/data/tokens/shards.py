@@ -19,8 +19,9 @@ from infra.storage import store_for
 from steps.data.shard_map import parse_progress
 from steps.data.sources.documents import Documents, Piece
 from steps.data.sources.files import File
-from steps.formats.byte_corrections import pack_corrections
-from steps.formats.cache_description import (
+from steps.formats.text_encoding import TextEncoder
+from steps.formats.tokens.byte_corrections import pack_corrections
+from steps.formats.tokens.cache_description import (
     BLOCK_BYTES,
     CHECKSUMS,
     CORRECTIONS,
@@ -30,8 +31,7 @@ from steps.formats.cache_description import (
     block_checksums,
     dtype_for,
 )
-from steps.formats.text_encoding import TextEncoder
-from steps.formats.tokenizer_files import require_tokenizer
+from steps.formats.tokens.tokenizer_files import require_tokenizer
 
 PART_TOKENS = 2**23
 _BATCH_CHARACTERS = 2**21

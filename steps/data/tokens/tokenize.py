@@ -36,15 +36,21 @@ from steps.data.sources.step_files import COUNTS_FILE
 from steps.data.tokens.chat import Chat, Unstated, conversation_in, templates_for
 from steps.data.tokens.earlier_chats import why_outdated
 from steps.data.tokens.tokenizer_steps import as_tokenizer
-from steps.formats.cache_description import (
+from steps.formats.tokens.cache_description import (
     FORMAT,
     CacheDescription,
     Stretch,
     dtype_for,
     write_description,
 )
-from steps.formats.chat_template import ChatFormat, ChatTemplate, write_chat_format
-from steps.formats.tokenizer_files import copy_tokenizer, read_json, read_tokenizer, require_tokenizer, write_json
+from steps.formats.tokens.chat_template import ChatFormat, ChatTemplate, write_chat_format
+from steps.formats.tokens.tokenizer_files import (
+    copy_tokenizer,
+    read_json,
+    read_tokenizer,
+    require_tokenizer,
+    write_json,
+)
 from steps.shipped import shipped_step
 
 _SOURCES_FILE = "sources.json"

@@ -17,9 +17,9 @@ from steps.data.sources.documents import check_source, sample_text
 from steps.data.sources.earlier_readings import why_misread
 from steps.data.sources.pins import pin_download
 from steps.data.sources.source import Corpus, as_corpus, as_input, require_revision
-from steps.formats.chat_template import TEMPLATE_FILE, TEMPLATE_FILES, TEMPLATE_PLACES, TOOL_TEMPLATE_FILE
 from steps.formats.text_encoding import TextEncoder
-from steps.formats.tokenizer_files import SEPARATOR, TOKENIZER_FILES, copy_tokenizer_files, require_tokenizer
+from steps.formats.tokens.chat_template import TEMPLATE_FILE, TEMPLATE_FILES, TEMPLATE_PLACES, TOOL_TEMPLATE_FILE
+from steps.formats.tokens.tokenizer_files import SEPARATOR, TOKENIZER_FILES, copy_tokenizer_files, require_tokenizer
 from steps.shipped import shipped_step
 
 _SAMPLE_CHARACTERS = 10**9

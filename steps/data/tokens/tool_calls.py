@@ -6,7 +6,7 @@ from typing import Any
 
 from executor import InputError
 from steps.data.sources.records import without_surrogates
-from steps.formats.chat_template import PROBE, ChatTemplate, Message, RefusedByTemplate
+from steps.formats.tokens.chat_template import PROBE, ChatTemplate, Message, RefusedByTemplate
 
 DEEPEST_NESTING = 100  # The limit on the levels of lists and objects in a message or a tool.
 _ARGUMENTS = {"place": "Oslo"}

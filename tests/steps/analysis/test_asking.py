@@ -7,11 +7,11 @@ import pytest
 
 from executor import InputError
 from steps import HarnessTask, Task, task_step
-from steps.analysis.tasks.decoding import Decoding
-from steps.analysis.tasks.scoring import encode_pairs, score_items
 from steps.data.tasks import read_items
 from steps.formats.text_encoding import TextEncoder
-from steps.formats.tokenizer_files import require_tokenizer
+from steps.formats.tokens.tokenizer_files import require_tokenizer
+from steps.inference.tasks.decoding import Decoding
+from steps.inference.tasks.scoring import encode_pairs, score_items
 from tests.steps.analysis.test_tasks import source_of
 from tests.support.tokenizer_kinds import save_tokenizer
 
@@ -93,9 +93,9 @@ class TestAgainstTheHarness:
     def test_answers_are_generated_alike(self, tmp_path):
         encoder = encoder_of(tmp_path, "wordpiece", clean_up_tokenization_spaces=True)
         theirs = self.peer(tmp_path, repetition_penalty=1.5)
-        from steps.analysis.tasks.harness import HarnessModel
-        from steps.core.finished_model import model_on_one_device
-        from steps.formats.model_settings import generation_settings
+        from steps.core.inference.finished_model import model_on_one_device
+        from steps.formats.huggingface.model_settings import generation_settings
+        from steps.inference.tasks.harness import HarnessModel
 
         ours = HarnessModel(model_on_one_device(str(tmp_path)), encoder, [0], generation_settings(str(tmp_path)))
         # With these tokens suppressed, the model often writes special tokens and full stops.

@@ -14,7 +14,7 @@ from executor.search import Search
 from steps import HarnessTask, Portion, Source, best_step, compare_step, task_step, text_mixture, train_step
 from steps.analysis.passages import bytes_at_ends, common_passages
 from steps.formats.task_scores import TaskScores, write_task_scores
-from steps.formats.token_reader import TokenCache
+from steps.formats.tokens.token_reader import TokenCache
 from tests.support.project import output
 from tests.support.training import DENSE, counting_mixture, tiny_config, write_cache
 

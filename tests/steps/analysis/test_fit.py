@@ -7,9 +7,9 @@ import json
 import numpy as np
 import pytest
 
-from steps.analysis.scaling.law import Law, Run, fit_law
-from steps.analysis.scaling.speedup import log_speedup
 from steps.command import main
+from steps.studies.scaling.law import Law, Run, fit_law
+from steps.studies.scaling.speedup import log_speedup
 from tests.support.shared_data import shared_file
 
 LAW = Law(E=1.7, A=400, B=410, alpha=0.34, beta=0.28)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from steps.analysis.scaling.looks import looks_between
-from steps.analysis.scaling.speedup import Ladder, estimate_speedups, seeds_to_decide
+from steps.studies.scaling.looks import looks_between
+from steps.studies.scaling.speedup import Ladder, estimate_speedups, seeds_to_decide
 
 TRIALS = 1000
 THREE, FIVE = np.geomspace(1e17, 1e19, 3), np.geomspace(1e17, 1e19, 5)

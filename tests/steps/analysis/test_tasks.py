@@ -8,8 +8,8 @@ import pytest
 
 from executor import InputError
 from steps import Source, Task, best_step, standard_task, task_step, train_step
-from steps.analysis.tasks.scoring import score_items
 from steps.data.tasks import read_items
+from steps.inference.tasks.scoring import score_items
 from tests.support.training import counting_mixture, tiny_config
 
 

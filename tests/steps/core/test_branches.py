@@ -20,10 +20,10 @@ from steps import (
     branch_step,
     train_step,
 )
-from steps.core.finished_model import model_on_one_device
+from steps.core.inference.finished_model import model_on_one_device
 from steps.core.layers import Block
 from steps.core.loop.checkpoints import load
-from steps.core.loop.trainer import Trainer
+from steps.core.update.trainer import Trainer
 from tests.support.reference import assert_close
 from tests.support.training import DENSE, Runner, losses, read_metrics, tiny_config, write_cache
 

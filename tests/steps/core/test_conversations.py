@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from steps import BatchRamp, Component, MeshConfig, Mixture, ModelConfig
+from steps.core.batches.inputs import Batch, to_batch
+from steps.core.batches.reading import Cut, TrainingData, held_out_windows, read_batch
 from steps.core.layers import Block
-from steps.core.loop.batches import Cut, TrainingData, held_out_windows, read_batch
-from steps.core.loop.trainer import Trainer
-from steps.core.model.inputs import Batch, to_batch
-from steps.formats.token_reader import TokenCache
-from steps.training.own_blocks import measure_own_blocks
+from steps.core.update.trainer import Trainer
+from steps.formats.tokens.token_reader import TokenCache
+from steps.training.own_code.measuring import measure_own_blocks
 from tests.support import reference
 from tests.support.conversations import random_conversations, write_conversations
 from tests.support.reference import assert_close

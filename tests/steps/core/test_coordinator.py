@@ -15,7 +15,7 @@ import pathlib, sys
 import jax
 from jax.experimental import multihost_utils
 from infra import ResourceConfig
-from steps.core.hosts import start_jax
+from steps.core.mesh.hosts import start_jax
 address, rank = sys.argv[1], int(sys.argv[2])
 start_jax(ResourceConfig(), coordinator=address, hosts=2, rank=rank, certificate=pathlib.Path("ours.pem").read_bytes())
 print(multihost_utils.process_allgather(jax.numpy.int32(rank + 5)).tolist(), file=sys.stderr)
@@ -61,7 +61,7 @@ import os, pathlib, sys
 import jax
 from jax import monitoring
 from infra import ResourceConfig
-from steps.core.hosts import start_jax
+from steps.core.mesh.hosts import start_jax
 start_jax(ResourceConfig(), compile_cache="compiled")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 events = []

@@ -6,10 +6,10 @@ import pytest
 
 from infra import InputError
 from steps import BatchRamp, Component, Mixture
-from steps.core.loop.batches import Cut, TrainingData, held_out_windows, read_batch
-from steps.core.loop.sequence_order import Interleaving, shuffled
-from steps.core.model.inputs import to_batch
-from steps.formats.token_reader import TokenCache, check_caches
+from steps.core.batches.inputs import to_batch
+from steps.core.batches.reading import Cut, TrainingData, held_out_windows, read_batch
+from steps.core.batches.sequence_order import Interleaving, shuffled
+from steps.formats.tokens.token_reader import TokenCache, check_caches
 from tests.support.training import write_cache
 
 

@@ -23,14 +23,14 @@ from steps import (
     tokenize_step,
     train_step,
 )
-from steps.core.finished_model import model_on_one_device
-from steps.core.loop.trainer import Trainer
+from steps.core.inference.finished_model import model_on_one_device
 from steps.core.model.huggingface_weights import save_weights
-from steps.formats.model_families import to_huggingface
-from steps.formats.model_settings import stop_ids
+from steps.core.update.trainer import Trainer
+from steps.formats.huggingface.model_families import to_huggingface
+from steps.formats.huggingface.model_settings import stop_ids
 from steps.formats.text_encoding import TextEncoder
-from steps.formats.token_reader import TokenCache, check_caches
-from steps.formats.tokenizer_files import require_tokenizer
+from steps.formats.tokens.token_reader import TokenCache, check_caches
+from steps.formats.tokens.tokenizer_files import require_tokenizer
 from tests.support.corpus import documents, packed
 from tests.support.tokenizer_kinds import save_tokenizer
 from tests.support.training import DENSE, Runner, tiny_config
@@ -49,7 +49,7 @@ def model_and_weights():
 @pytest.fixture
 def start(tmp_path, model_and_weights, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("steps.core.hosts.start_jax", lambda _: None)
+    monkeypatch.setattr("steps.core.mesh.hosts.start_jax", lambda _: None)
     monkeypatch.setattr("steps.data.tokens.shards.current_attempt", lambda: Mock(epoch=1))
     Path("text.jsonl").write_bytes(packed("a.jsonl", documents(30)))
     about = to_huggingface(replace(MODEL, max_seq_len=256)) | IDS

@@ -11,8 +11,8 @@ from jax.experimental import io_callback
 
 from steps import MeshConfig, ModelConfig
 from steps.core.layers import Block
-from steps.core.loop.fitting import memory_of, trainer_that_fits
-from steps.core.loop.trainer import Trainer
+from steps.core.update.fitting import memory_of, trainer_that_fits
+from steps.core.update.trainer import Trainer
 from steps.planner import find_hardware
 from steps.planner.memory import jax_saved
 from tests.support.reference import random_batch

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.compiled import planned
 from steps.core.kernels.kernel_set import KernelSet
-from steps.core.loop.trainer import Trainer
+from steps.core.update.trainer import Trainer
 
 KERNELS = {"tpu": ("splash_mha_fwd", "splash_mha_dkv", "@gmm", "@tgmm"), "gpu": ("flash_forward", "grouped_outer")}
 

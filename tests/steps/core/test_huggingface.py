@@ -10,13 +10,13 @@ from jax.sharding import PartitionSpec
 
 from steps import Llama3Scaling
 from steps.core.axes import by_name
-from steps.core.finished_model import model_on_one_device
-from steps.core.loop.trainer import Trainer
+from steps.core.batches.inputs import to_batch
+from steps.core.inference.finished_model import model_on_one_device
+from steps.core.inference.sampling import Sampler
 from steps.core.model.huggingface_weights import save_weights
-from steps.core.model.inputs import to_batch
-from steps.core.model.sampling import Sampler
-from steps.formats.family_records import FAMILIES
-from steps.formats.model_families import to_huggingface
+from steps.core.update.trainer import Trainer
+from steps.formats.huggingface.family_records import FAMILIES
+from steps.formats.huggingface.model_families import to_huggingface
 from tests.support.reference import assert_close
 from tests.support.training import DENSE, MOE, tiny_config
 

@@ -10,8 +10,8 @@ from steps import MeshConfig, RelativePositions
 from steps.core.kernels import flash
 from steps.core.kernels.checks import checked_kernels
 from steps.core.kernels.kernel_set import KernelSet
-from steps.core.loop.trainer import Trainer
 from steps.core.model.block_trace import kernel_uses
+from steps.core.update.trainer import Trainer
 from tests.support.own_models import HOOKED
 from tests.support.reference import assert_close, random_batch
 from tests.support.training import DENSE, MOE, tiny_config

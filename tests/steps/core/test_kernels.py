@@ -13,7 +13,7 @@ from steps.core.axes import build_mesh
 from steps.core.kernels.attention import attention, attention_kernel, splash_attention
 from steps.core.kernels.blockwise import blockwise_attention
 from steps.core.kernels.cross_entropy import Head, token_losses, weighted_loss
-from steps.core.kernels.experts import apply_experts
+from steps.core.kernels.experts.dispatch import apply_experts
 from steps.core.kernels.flash import flash_attention
 from steps.core.kernels.kernel_set import KernelSet
 from tests.support import reference

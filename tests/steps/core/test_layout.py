@@ -10,7 +10,7 @@ import pytest
 from benchmarks.planner import CASES
 from experiments.exp4021 import FULL
 from steps import MeshConfig
-from steps.core.loop.trainer import Trainer
+from steps.core.update.trainer import Trainer
 from steps.planner import find_hardware
 from steps.planner.run_layout import mesh_of
 from tests.support.reference import random_batch

@@ -10,7 +10,7 @@ import pytest
 
 from steps import AdamConfig, Latent, MeshConfig, YarnScaling
 from steps.core.axes import by_name
-from steps.core.loop.trainer import Trainer
+from steps.core.update.trainer import Trainer
 from tests.support import reference
 from tests.support.own_models import HOOKED
 from tests.support.project import THOROUGH, slow

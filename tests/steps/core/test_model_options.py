@@ -10,15 +10,15 @@ import pytest
 from infra import InputError
 from steps import AdamConfig, Latent, MuonConfig
 from steps.core.axes import by_name
+from steps.core.blocks.context import dropout
+from steps.core.blocks.positions import rope, rotation_at
 from steps.core.kernels.activations import ACTIVATIONS
 from steps.core.kernels.kernel_set import KernelSet
-from steps.core.loop.trainer import Trainer
-from steps.core.model.context import dropout
-from steps.core.model.positions import rope, rotation_at
 from steps.core.model.stacks import Stacks
 from steps.core.model.transformer import Transformer
+from steps.core.update.trainer import Trainer
+from steps.training.checks.useless_settings import useless_settings
 from steps.training.plan_hooks import check_inputs
-from steps.training.useless_settings import useless_settings
 from tests.support.reference import assert_close, random_batch
 from tests.support.training import DENSE, MOE, tiny_config
 

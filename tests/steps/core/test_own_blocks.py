@@ -10,13 +10,13 @@ from infra import InputError
 from infra.fields import ADDED
 from steps import CheckpointConfig, MeshConfig, ModelConfig, branch_step, export_step, train_step
 from steps.core.axes import by_name, param
-from steps.core.finished_model import model_on_one_device
+from steps.core.batches.inputs import to_batch
+from steps.core.inference.finished_model import model_on_one_device
+from steps.core.inference.sampling import Sampler
 from steps.core.layers import Block
-from steps.core.loop.trainer import Trainer
-from steps.core.model.inputs import to_batch
-from steps.core.model.sampling import Sampler
+from steps.core.update.trainer import Trainer
 from steps.planner import Shape
-from steps.training.useless_settings import useless_settings
+from steps.training.checks.useless_settings import useless_settings
 from tests.support.own_models import HOOKED, LoopingModel
 from tests.support.reference import assert_close, random_batch
 from tests.support.training import DENSE, MOE, Runner, losses, read_metrics, tiny_config

@@ -11,13 +11,13 @@ from scipy.special import log_softmax
 
 from steps import MeshConfig
 from steps.config.precision import Precision
-from steps.core.finished_model import model_for_scoring, model_on_one_device, with_stored_weights
-from steps.core.loop.batches import Cut
+from steps.core.batches.inputs import to_batch
+from steps.core.batches.reading import Cut
+from steps.core.inference.continuations import ContinuationScorer
+from steps.core.inference.finished_model import model_for_scoring, model_on_one_device, with_stored_weights
+from steps.core.inference.sampling import Sampler, nats_of_text
 from steps.core.loop.held_out import HeldOutSets
-from steps.core.loop.trainer import Trainer
-from steps.core.model.continuations import ContinuationScorer
-from steps.core.model.inputs import to_batch
-from steps.core.model.sampling import Sampler, nats_of_text
+from steps.core.update.trainer import Trainer
 from steps.formats.run_result import require_result, write_result
 from tests.support import reference
 from tests.support.own_models import HOOKED

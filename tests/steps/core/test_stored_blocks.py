@@ -20,8 +20,8 @@ from executor.records.state import State, StepSpec, update_state
 from steps.command.entry_point import main
 from steps.formats.own_model import PYTHON
 from steps.formats.run_result import HeldOutText, RunResult, TrainingSize, write_result
-from steps.training.stored_blocks import prepare_to_store
-from steps.training.trained_model import RunModel
+from steps.training.own_code.stored_blocks import prepare_to_store
+from steps.training.own_code.trained_model import RunModel
 
 SIZES = {"vocab_size": 32, "hidden_dim": 8, "intermediate_dim": 8, "num_layers": 1, "num_heads": 1, "max_seq_len": 4}
 MODEL = """

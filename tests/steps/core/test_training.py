@@ -13,11 +13,11 @@ import pytest
 from infra import InputError
 from infra.storage import store_for
 from steps import AdamConfig, CheckpointConfig, MeshConfig
-from steps.core.finished_model import model_on_one_device
-from steps.core.loop.batches import Cut, read_batch
-from steps.core.loop.trainer import Trainer
+from steps.core.batches.reading import Cut, read_batch
+from steps.core.inference.finished_model import model_on_one_device
+from steps.core.update.trainer import Trainer
 from steps.formats.checkpoint_files import check_checkpoints
-from steps.formats.token_reader import TokenCache
+from steps.formats.tokens.token_reader import TokenCache
 from tests.support import reference
 from tests.support.project import slow, snapshot
 from tests.support.reference import assert_close, random_batch

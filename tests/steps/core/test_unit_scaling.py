@@ -10,12 +10,12 @@ import pytest
 
 from steps import AdamConfig
 from steps.core.axes import by_name
-from steps.core.finished_model import model_on_one_device
-from steps.core.loop.rounding import round_at_random
-from steps.core.loop.trainer import Trainer
-from steps.core.model.sampling import Sampler
-from steps.core.model.unit_scaling import scaled
+from steps.core.blocks.unit_scaling import scaled
+from steps.core.inference.finished_model import model_on_one_device
+from steps.core.inference.sampling import Sampler
 from steps.core.probe import measure_magnitudes
+from steps.core.update.rounding import round_at_random
+from steps.core.update.trainer import Trainer
 from tests.support.reference import assert_close, random_batch, transformer_xl_loss
 from tests.support.training import UNIT, Runner, losses, read_metrics, tiny_config
 

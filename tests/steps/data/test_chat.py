@@ -11,13 +11,13 @@ import pytest
 from executor import InputError
 from executor.graph import Graph
 from steps import Chat, Component, Mixture, Portion, tokenize_step
-from steps.core.loop.batches import Cut, TrainingData, held_out_windows, read_batch
+from steps.core.batches.reading import Cut, TrainingData, held_out_windows, read_batch
 from steps.data.tokens.chat import conversation_in
-from steps.formats.cache_description import read_description
-from steps.formats.chat_template import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
-from steps.formats.conversation_counts import count_conversations
-from steps.formats.model_settings import export_small_files
-from steps.formats.token_reader import TokenCache
+from steps.formats.huggingface.model_settings import export_small_files
+from steps.formats.tokens.cache_description import read_description
+from steps.formats.tokens.chat_template import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
+from steps.formats.tokens.conversation_counts import count_conversations
+from steps.formats.tokens.token_reader import TokenCache
 from tests.support.corpus import documents, packed, write_tokenizer
 from tests.support.project import output
 from tests.support.training import read_metrics

@@ -17,9 +17,9 @@ from steps.data.tokens.chat import conversation_in
 from steps.data.tokens.chat_replies import ReplyFinder
 from steps.data.tokens.chat_shards import _scored_tokens
 from steps.data.tokens.earlier_chats import why_outdated
-from steps.formats.chat_template import ChatTemplate
-from steps.formats.template_sandbox import Sandbox
-from steps.formats.tokenizer_files import TokenizerFiles
+from steps.formats.tokens.chat_template import ChatTemplate
+from steps.formats.tokens.template_sandbox import Sandbox
+from steps.formats.tokens.tokenizer_files import TokenizerFiles
 
 CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
 PLAIN = "{% for m in messages %}{{ m.role }}:{{ m.content }}" + CALLS + "</s>{% endfor %}"
@@ -226,7 +226,7 @@ def test_a_long_conversation_takes_linear_work_or_meets_a_limit(monkeypatch):
     ],
 )
 def test_a_template_is_not_run_in_a_plan_and_meets_limits_in_a_step(monkeypatch, start, message):
-    monkeypatch.setattr("steps.formats.template_sandbox.RENDERING_CPU_SECONDS", 0.3 if "runs" in message else 10)
+    monkeypatch.setattr("steps.formats.tokens.template_sandbox.RENDERING_CPU_SECONDS", 0.3 if "runs" in message else 10)
     Chat(template=start + PLAIN).check_config()
     with pytest.raises(InputError, match=message):
         template_of(start + PLAIN)[0].prompt_ids([say("user", "q")])

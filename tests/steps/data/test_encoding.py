@@ -10,11 +10,11 @@ from tokenizers import Tokenizer
 from executor.graph import Graph
 from infra import InputError
 from steps import Portion, tokenize_step
-from steps.core.loop.batches import Cut, held_out_windows, scored_tokens
+from steps.core.batches.reading import Cut, held_out_windows, scored_tokens
 from steps.data.tokens import shards
 from steps.formats.text_encoding import TextEncoder
-from steps.formats.token_reader import TokenCache
-from steps.formats.tokenizer_files import require_tokenizer
+from steps.formats.tokens.token_reader import TokenCache
+from steps.formats.tokens.tokenizer_files import require_tokenizer
 from tests.support.corpus import documents, packed
 from tests.support.tokenizer_kinds import KINDS, save_tokenizer
 

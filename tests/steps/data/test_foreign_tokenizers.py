@@ -10,7 +10,7 @@ from executor import InputError
 from executor.graph import Graph
 from steps.data.tokens.foreign_tokenizers import Foreign, converted_tokenizer_step, count_ids
 from steps.formats.text_encoding import TextEncoder
-from steps.formats.tokenizer_files import QWEN_WORDS
+from steps.formats.tokens.tokenizer_files import QWEN_WORDS
 from tests.support.corpus import documents, tokenizer_files
 
 TEXTS = [*documents(30, seed=9), "Unseen 🙂 text,  with   spaces\tand 1234."]

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from tokenizers import Tokenizer
 
-from steps.formats.token_reader import TokenCache
+from steps.formats.tokens.token_reader import TokenCache
 from tests.support.corpus import documents, expected_ids, ids_in, packed, write_tokenizer
 from tests.support.project import output, sampled_in_buckets
 from tests.support.web import Site

@@ -1,0 +1,1 @@
+"""Cut token caches into the sequences of a batch."""

@@ -1,0 +1,171 @@
+"""Read batches. A training batch depends only on the seed, the data and the step, whichever hosts read its rows."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from infra import InputError
+from infra.storage.schemes import is_remote
+from steps.config.batch_ramp import BatchRamp, sequences_by
+from steps.config.mixture import Mixture
+from steps.config.run import TrainConfig
+from steps.core.batches.inputs import FIRST_CONVERSATION, PADDING, Batch, to_batch
+from steps.core.batches.sequence_order import Stages, shuffled
+from steps.formats.tokens.conversations import Conversations
+from steps.formats.tokens.token_reader import TokenCache
+
+T = TypeVar("T")
+Window = tuple[TokenCache, int] | None  # A cache and the number of a sequence in it; None for a row of padding.
+
+_PARALLEL_READS = 64
+_PREFETCHED = 2
+_ROWS_AT_ONCE = 256
+
+
+class Cut(NamedTuple):
+    """How a token stream is cut into sequences.
+
+    The first `overlap` tokens of a sequence repeat the end of the previous sequence, and are not scored.
+    """
+
+    seq_len: int
+    overlap: int = 0
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> "Cut":
+        return cls(config.model.max_seq_len, config.overlap)
+
+    @property
+    def stride(self) -> int:
+        return self.seq_len - self.overlap
+
+
+class TrainingData:
+    def __init__(self, mixture: Mixture, cut: Cut, batch_size: int, seed: int, ramp: BatchRamp | None = None) -> None:
+        self._read_by = partial(sequences_by, batch_size=batch_size, ramp=ramp)
+        stages = mixture.stages()
+        self._names = [name for name in stages[1] if any(weights[name] for weights in stages.values())]
+        self.caches = {name: TokenCache(mixture.components[name].tokens) for name in self._names}
+        self._order = Stages(
+            {self._read_by(step - 1): [weights[name] for name in self._names] for step, weights in stages.items()}
+        )
+        self._cut, self._seed = cut, seed
+        # For each source, the sequences that were drawn beyond what this mixture alone would have drawn.
+        self._ahead = dict.fromkeys(self._names, 0)
+        for name, cache in self.caches.items():
+            if cache.conversations and not cache.packed(cut.seq_len):
+                raise InputError(f"no conversation of {name} fits into {cut.seq_len:,} tokens; raise max_seq_len")
+            if not cache.conversations and len(cache) <= cut.seq_len:
+                raise InputError(
+                    f"{name} has {len(cache):,} tokens, too few for a sequence of {cut.seq_len:,}; add text"
+                )
+
+    @property
+    def has_conversations(self) -> bool:
+        return any(cache.conversations for cache in self.caches.values())
+
+    def batch(self, steps: Iterable[int], rows: Sequence[int]) -> Batch:
+        """Read the given `rows` of each step's batch, concatenated in the order of `steps`.
+
+        While the batch is still growing, its further rows repeat the first ones, and are not scored. So one compiled
+        step serves all sizes, and routers see the same text as the loss.
+        """
+        spans = [range(self._read_by(step - 1), self._read_by(step)) for step in steps]
+        batch = read_batch([self._window(span[row % len(span)]) for span in spans for row in rows], self._cut)
+        batch.scored[[row >= len(span) for span in spans for row in rows]] = 0
+        return batch
+
+    def drawn(self, step: int) -> dict[str, int]:
+        """Return the position in the data after `step`: how many sequences were drawn from each source."""
+        counts = self._counts(step)
+        return {name: ahead + counts.get(name, 0) for name, ahead in self._ahead.items()}
+
+    def carry_on(self, step: int, drawn: dict[str, int]) -> None:
+        """Resume from the position `drawn`, so that no sequence is repeated or skipped.
+
+        That position may have been reached with another mixture or batch size.
+        """
+        self._ahead = drawn | {name: drawn.get(name, 0) - count for name, count in self._counts(step).items()}
+
+    def _counts(self, step: int) -> dict[str, int]:
+        return dict(zip(self._names, self._order.counts(self._read_by(step)), strict=True))
+
+    def _window(self, position: int) -> Window:
+        source, drawn = self._order[position]
+        name = self._names[source]
+        cache, cut = self.caches[name], self._cut
+        size = len(cache.packed(cut.seq_len)) if cache.conversations else (len(cache) - 1 - cut.overlap) // cut.stride
+        epoch, index = divmod(drawn + self._ahead[name], size)
+        return cache, shuffled(index, size, json.dumps([self._seed, name, epoch]).encode())
+
+
+def held_out_windows(cache: TokenCache, cut: Cut, most: int | None) -> list[Window]:
+    """Choose up to `most` sequences, spread over the whole held-out set. Every run gets the same ones."""
+    size = max(-(-(len(cache) - 1 - cut.overlap) // cut.stride), int(len(cache) > 1))
+    if cache.conversations:
+        size = len(cache.packed(cut.seq_len))
+    return [(cache, shuffled(index, size, b"held out")) for index in range(min(size, most or size))]
+
+
+def read_batch(windows: Sequence[Window], cut: Cut) -> Batch:
+    def read(window: Window) -> np.ndarray:
+        if not window:
+            return np.zeros(0, np.int32)
+        return np.concatenate([window[0].read(start, end) for start, end in _ranges(*window, cut)])
+
+    if any(window and is_remote(window[0].urls[0]) for window in windows):
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            rows = list(pool.map(read, windows))
+    else:
+        rows = [read(window) for window in windows]
+    batch = to_batch(rows, cut.seq_len, [window[0].vocabulary.separator if window else -1 for window in windows])
+    # A cache's first sequence has no overlap, so all of it is scored.
+    batch.scored[[bool(window and window[1]) for window in windows], : cut.overlap] = 0
+    for row, window in enumerate(windows):
+        if window and window[0].conversations:
+            _mark_conversations(batch, row, window[0].conversations, _ranges(*window, cut))
+    return batch
+
+
+def _ranges(cache: TokenCache, number: int, cut: Cut) -> list[tuple[int, int]]:
+    """Return the ranges of tokens in a sequence: one stretch of a stream, or several whole conversations."""
+    if cache.conversations:
+        return cache.packed(cut.seq_len)[number]
+    return [(number * cut.stride, number * cut.stride + cut.seq_len + 1)]
+
+
+def _mark_conversations(batch: Batch, row: int, conversations: Conversations, ranges: list[tuple[int, int]]) -> None:
+    """Number the conversations, mark the padding after them, and score only their replies."""
+    is_scored = np.concatenate([conversations.is_scored(start, end) for start, end in ranges])
+    ends = np.cumsum([end - start for start, end in ranges])
+    batch.segments[row] = FIRST_CONVERSATION + np.searchsorted(ends, np.arange(batch.segments.shape[1]), "right")
+    batch.segments[row, ends[-1] :] = PADDING
+    batch.scored[row] = 0
+    batch.scored[row, : len(is_scored) - 1] = is_scored[1:]
+
+
+def scored_tokens(windows: Sequence[Window], cut: Cut) -> Iterator[tuple[np.ndarray, float]]:
+    """Yield the ids that are scored in each sequence, and the bytes of text that lie behind them."""
+    in_order = sorted(filter(None, windows), key=lambda window: window[1])  # Each file is then visited once.
+    for first in range(0, len(in_order), _ROWS_AT_ONCE):
+        chunk = in_order[first : first + _ROWS_AT_ONCE]
+        batch = read_batch(chunk, cut)
+        for (cache, number), targets, scored in zip(chunk, batch.targets, batch.scored > 0, strict=True):
+            start = number * cut.stride + 1 + int(np.argmax(scored))
+            yield targets[scored], cache.text_bytes(start, targets[scored])
+
+
+def prefetched(make: Callable[[Any], T], keys: Iterable[Any]) -> Iterator[T]:
+    """Yield `make(key)` for each key, and compute the next few results in the background."""
+    with ThreadPoolExecutor(1) as pool:
+        ahead: deque = deque()
+        for key in keys:
+            ahead.append(pool.submit(make, key))
+            if len(ahead) > _PREFETCHED:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)

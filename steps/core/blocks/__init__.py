@@ -1,0 +1,1 @@
+"""The parts of one layer, and the `Context` in which they run."""

@@ -1,0 +1,124 @@
+"""The feed-forward layer of a block: a dense MLP, or routed experts."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from infra import InputError
+from steps.config.model.checks import GATED_ACTIVATIONS
+from steps.config.model.settings import ModelConfig
+from steps.core.axes import param, sum_over
+from steps.core.blocks.context import Context, Routing
+from steps.core.blocks.primitives import Hidden, add_bias, as_rows, linear
+from steps.core.blocks.routing import choose_experts, routing_losses, weigh_experts, weighted_routing_losses
+from steps.core.kernels.activations import ACTIVATIONS
+from steps.core.kernels.experts.dispatch import apply_experts
+from steps.core.kernels.saving import as_operand
+
+_ASSIGNMENTS = "expert assignments"
+_SHORTFALL = "shortfall of expert assignments"
+
+
+class Mlp(eqx.Module):
+    """A dense feed-forward layer. It has a gate if its activation is a gated one."""
+
+    gate: Array | None
+    up: Array
+    down: Array
+    gate_bias: Array | None = None
+    up_bias: Array | None = None
+    down_bias: Array | None = None
+    activation: str | None = eqx.field(default=None, static=True, kw_only=True)  # None is SwiGLU or ReLU.
+
+    @classmethod
+    def declare(cls, config: ModelConfig, mlp: int, **stack: Any) -> Self:
+        embed, gated = config.hidden_dim, config.activation in GATED_ACTIVATIONS
+        wide, bias = param(**stack, embed=embed, mlp=mlp), param("bias", mlp=mlp)
+        biases = (bias if gated else None, bias, param("bias", width=embed)) if config.bias else ()
+        down = param(residual=True, **stack, mlp=mlp, embed=embed)
+        return cls(wide if gated else None, wide, down, *biases, activation=config.activation)
+
+    @property
+    def activation_name(self) -> str:
+        return self.activation or ("relu" if self.gate is None else "swiglu")
+
+    def partial(self, x: Hidden) -> Hidden:
+        """Return this device's partial output, which the caller must sum over the tensor axis."""
+        up = linear(x, self.up, self.up_bias)
+        wide = [up] if self.gate is None else [linear(x, self.gate, self.gate_bias), up]
+        return linear(as_operand(ACTIVATIONS[self.activation_name](*wide)), self.down)
+
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, None]:
+        return add_bias(sum_over("tensor", self.partial(x)), self.down_bias), None
+
+
+class Moe(eqx.Module):
+    """A mixture of experts with top-k routing. No token is ever dropped."""
+
+    router: Array
+    experts: Mlp
+    shared: Mlp | None
+    balance_bias: Array | None = eqx.field(default=None, kw_only=True)
+
+    @classmethod
+    def declare(cls, config: ModelConfig) -> Self:
+        router, shared = param("router", embed=config.hidden_dim, choices=config.num_experts), None
+        if config.shared_expert_intermediate_dim:
+            shared = Mlp.declare(config, config.shared_expert_intermediate_dim)
+        bias = None if config.stock.balance_bias_rate is None else param("state", choices=config.num_experts)
+        return cls(
+            router, Mlp.declare(config, config.expert_size, experts=config.num_experts), shared, balance_bias=bias
+        )
+
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Routing]:
+        config, logits = context.config.stock, jnp.matmul(x.astype(jnp.float32), self.router, precision="highest")
+        chosen = choose_experts(logits, self.balance_bias, config)
+        weights = weigh_experts(logits, chosen, config)
+        if (counted := context.token_weights) and counted.shares.shape != x.shape[:2]:
+            raise InputError(
+                f"to leave out the padding of conversations, the experts need the batch and the sequence, "
+                f"{counted.shares.shape}, as their input's first axes, not {x.shape[:2]}; reshape it"
+            )
+        if self.balance_bias is not None:
+            self._observe_load(chosen, context)
+        y = self._routed(as_rows(x), as_rows(chosen), as_rows(weights), context).reshape(x.shape)
+        if self.shared:
+            y += self.shared.partial(x)
+        y = sum_over("tensor", y)
+        if counted:
+            return y, weighted_routing_losses(logits, chosen, counted, config)
+        return y, routing_losses(logits, chosen, config)
+
+    def next_state(self, observed: dict[str, Array], config: ModelConfig) -> Self:
+        """Raise the bias of each expert with less than an even load, and lower the others (arXiv 2408.15664)."""
+        if self.balance_bias is None or not config.balance_bias_rate:
+            return self
+        even = config.max_seq_len * config.num_experts_per_token / len(self.balance_bias)
+        shortfall = observed[_SHORTFALL] if _SHORTFALL in observed else even - observed[_ASSIGNMENTS]
+        bias = self.balance_bias + config.balance_bias_rate * jnp.sign(shortfall)
+        return eqx.tree_at(lambda moe: moe.balance_bias, self, bias)
+
+    def _observe_load(self, chosen: Array, context: Context) -> None:
+        """Whole numbers add up alike in any order, so the sign in `next_state` is the same on any mesh."""
+        experts = self.router.shape[-1]
+        assigned = jax.nn.one_hot(chosen, experts)
+        if context.token_weights is None:
+            context.observe(_ASSIGNMENTS, jnp.sum(assigned, axis=(1, 2)))
+            return
+        counts = jnp.sum(assigned * (context.token_weights.shares > 0)[..., None, None], axis=(1, 2))
+        context.observe(_SHORTFALL, jnp.sum(counts, axis=1, keepdims=True) - experts * counts)
+
+    def _routed(self, x: Array, chosen: Array, weights: Array, context: Context) -> Array:
+        """Apply the routed experts. Along the expert axis, each device sees all tokens and runs only its experts."""
+        mlp, shards = self.experts, lax.axis_size("expert")
+        experts = tuple(matrix for matrix in (mlp.gate, mlp.up, mlp.down) if matrix is not None)
+        if shards == 1:
+            return apply_experts(x, chosen, weights, experts, context.kernels, activation=mlp.activation_name)
+        x, chosen, weights = lax.all_gather((x, chosen, weights), "expert", tiled=True)
+        local = chosen - lax.axis_index("expert") * len(mlp.up)
+        y = apply_experts(x, local, weights, experts, context.kernels, shards, activation=mlp.activation_name)
+        return lax.psum_scatter(y, "expert", tiled=True)

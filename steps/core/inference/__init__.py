@@ -1,0 +1,1 @@
+"""Load a finished model, sample from it, and score continuations."""

@@ -1,0 +1,63 @@
+"""Load the weights of a finished run or of a Hugging Face model."""
+
+import jax
+import jax.numpy as jnp
+
+from steps.config.mesh import MeshConfig, MeshShape
+from steps.config.model.settings import ModelConfig
+from steps.config.precision import Precision
+from steps.core.kernels.checks import checked_kernels
+from steps.core.mesh.devices import hardware_of
+from steps.core.model.block_trace import kernel_uses
+from steps.core.model.huggingface_weights import load_weights
+from steps.core.model.sharded import ShardedModel
+from steps.core.model.transformer import Transformer
+from steps.formats.huggingface.model_families import read_config
+from steps.formats.run_result import read_result
+from steps.planner.run_layout import scoring_layout
+
+
+def model_on_one_device(folder: str, *, average: bool = False, config: ModelConfig | None = None) -> ShardedModel:
+    """Load a model onto one device, in float32.
+
+    `average` takes the moving average of a run's weights. Without `config`, the one in the folder is used. A run
+    with a block of its own needs `config`.
+    """
+    result, device = read_result(folder), jax.local_devices()[0]
+    assert config or not (result and result.has_own_block)
+    config = config or (result.stock_model if result else read_config(folder))
+    transformer = Transformer(
+        config, Precision.parse("float32"), checked_kernels(kernel_uses(config), "float32", [device])
+    )
+    model = ShardedModel(transformer, MeshShape(1, 1, 1, 1), [device], config.vocab_size, micro_batch_size=1)
+    return with_stored_weights(model, folder, average=average)
+
+
+def model_for_scoring(config: ModelConfig, precision: Precision, preferred: MeshConfig) -> ShardedModel:
+    """Lay a model out over all devices, whatever hardware it was trained on. Its weights are not loaded yet."""
+    devices = jax.devices()
+    estimate = scoring_layout(config, precision, hardware_of(devices), len(devices), preferred)
+    kernels = checked_kernels(kernel_uses(config, estimate.layout.tp), precision.compute, devices)
+    return ShardedModel.laid_out(Transformer(config, precision, kernels), estimate, devices)
+
+
+def with_stored_weights(
+    model: ShardedModel, folder: str, *, average: bool = False, step: int | None = None
+) -> ShardedModel:
+    """Load a Hugging Face model, or a run's checkpoint at `step`, onto any mesh. By default that is its last.
+
+    A moving average is always in float32.
+    """
+    if (result := read_result(folder)) is None:
+        return model.with_weights(load_weights(folder, model.transformer, model.weights))
+    # Orbax takes seconds to import, and Hugging Face models do not need it.
+    from steps.core.loop.checkpoints import load
+
+    part, wanted = "weights", model.weights
+    if average:
+        part = "average"
+        wanted = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32, sharding=leaf.sharding), wanted
+        )
+    checkpoint = result.final_checkpoint if step is None else result.checkpoints[step]
+    return model.with_weights(load(checkpoint, {part: wanted})[part])

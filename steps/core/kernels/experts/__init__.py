@@ -1,0 +1,1 @@
+"""Send each token to its experts and back, with no token dropped."""

@@ -1,0 +1,129 @@
+"""One optimizer step: unscale and clip the gradients, update the weights, and average them."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from steps.config.batch_ramp import stages_of
+from steps.config.optimizer import OptimizerConfig
+from steps.config.precision import Precision
+from steps.config.run import TrainConfig
+from steps.core.blocks import unit_scaling
+from steps.core.blocks.context import Report
+from steps.core.model.block_state import with_next_state
+from steps.core.model.transformer import Transformer, Weights
+from steps.core.update.rounding import round_weights
+
+_FIRST_DYNAMIC_SCALE = 2.0**16
+_STEPS_BEFORE_DOUBLING = 1000
+
+
+class LossScale(NamedTuple):
+    scale: Array
+    good_steps: Array
+
+
+class TrainState(NamedTuple):
+    weights: Weights
+    optimizer: optax.OptState
+    average: Weights | None
+    loss_scale: LossScale | None
+
+
+def state_around(weights: Weights, params: Weights, config: TrainConfig) -> TrainState:
+    """Return the initial state of a run that begins with these weights."""
+    settings, wide = config.trainer, _in_float32(weights)
+    scale = _FIRST_DYNAMIC_SCALE if settings.loss_scale == "dynamic" else settings.loss_scale
+    return TrainState(
+        weights,
+        config.optimizer.build(0.0, params).init(wide),
+        None if settings.ema_beta is None else jax.tree.map(jnp.copy, wide),
+        None if scale is None else LossScale(jnp.float32(scale), jnp.int32(0)),
+    )
+
+
+def loss_scale_of(state: TrainState) -> Array:
+    return state.loss_scale.scale if state.loss_scale else jnp.float32(1)
+
+
+def apply_gradients(
+    state: TrainState,
+    gradients: Weights,
+    reports: list[Report],
+    learning_rate: Array,
+    step: Array,
+    model: Transformer,
+    config: TrainConfig,
+) -> tuple[TrainState, Array]:
+    """Return the next state and the gradients' norm. The `gradients` are those of the scaled loss."""
+    gradients, norm = unscale_and_clip(gradients, loss_scale_of(state), config.optimizer.max_grad_norm)
+
+    wide, params = _in_float32(state.weights), model.params
+    updates, optimizer = (
+        optimizer_at(step, config).build(learning_rate, params).update(gradients, state.optimizer, wide)
+    )
+    if config.model.unit_scale:
+        updates = unit_scaling.slow_vectors(updates, params)
+    weights = round_weights(optax.apply_updates(wide, updates), Precision.parse(config.mp).params, step)
+    blocks = with_next_state(model.stacks, state.weights.blocks, weights.blocks, reports)
+    weights = eqx.tree_at(lambda each: each.blocks, weights, blocks)
+
+    average = moving_average(state.average, weights, config.trainer.ema_beta)
+    after = TrainState(weights, optimizer, average, state.loss_scale)
+
+    if state.loss_scale:
+        after = skip_on_overflow(state, after, jnp.isfinite(norm))
+        if config.trainer.loss_scale == "dynamic":
+            after = after._replace(loss_scale=adapt_loss_scale(state.loss_scale, jnp.isfinite(norm)))
+    return after, norm
+
+
+def optimizer_at(step: Array, config: TrainConfig) -> OptimizerConfig:
+    """Return the optimizer with the weight decay of `step`, which follows the sequences that were read before it."""
+    if not (ramp := config.optimizer.weight_decay_ramp):
+        return config.optimizer
+    bends = [stage.steps_before for stage in stages_of(config.batch_size, config.batch_ramp)]
+    steps = [*(bend for bend in bends if bend < config.steps), config.steps]
+    shares = [config.sequences_between(0, each) / config.sequences_between(0, config.steps) for each in steps]
+    done = jnp.interp(jnp.float32(step - 1), jnp.array(steps, jnp.float32), jnp.array(shares, jnp.float32))
+    done = done if ramp.curve == "linear" else (1 - jnp.cos(math.pi * done)) / 2
+    decay: Any = ramp.start + done * (config.optimizer.weight_decay - ramp.start)
+    return replace(config.optimizer, weight_decay=decay)
+
+
+def unscale_and_clip(gradients: Weights, loss_scale: Array, max_norm: float | None) -> tuple[Weights, Array]:
+    """Return the unscaled gradients, clipped to `max_norm`, and their norm before clipping."""
+    norm = jnp.sqrt(sum(jnp.sum(jnp.square(gradient / loss_scale)) for gradient in jax.tree.leaves(gradients)))
+    limit = max_norm or math.inf
+    factor = jnp.where(norm > limit, limit / norm, 1) / loss_scale
+    return jax.tree.map(lambda gradient: gradient * factor, gradients), norm
+
+
+def moving_average(average: Weights | None, weights: Weights, beta: float | None) -> Weights | None:
+    if beta is None:
+        return None
+    return jax.tree.map(lambda old, new: beta * old + (1 - beta) * new.astype(jnp.float32), average, weights)
+
+
+def skip_on_overflow(before: TrainState, after: TrainState, is_finite: Array) -> TrainState:
+    """A step whose scaled gradients overflowed leaves the state as it was."""
+    return jax.tree.map(partial(jnp.where, is_finite), after, before)
+
+
+def adapt_loss_scale(current: LossScale, is_finite: Array) -> LossScale:
+    """Halve the scale after an overflow, and double it after a long stretch without one."""
+    good_steps = jnp.where(is_finite, current.good_steps + 1, 0)
+    raised = jnp.where(good_steps == _STEPS_BEFORE_DOUBLING, 2 * current.scale, current.scale)
+    scale = jnp.where(is_finite, raised, jnp.maximum(current.scale / 2, 1))
+    return LossScale(scale, good_steps % _STEPS_BEFORE_DOUBLING)
+
+
+def _in_float32(weights: Weights) -> Weights:
+    return jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)

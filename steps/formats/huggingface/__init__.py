@@ -1,0 +1,1 @@
+"""The configs and weight names of Hugging Face's model families."""

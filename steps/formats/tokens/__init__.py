@@ -1,0 +1,1 @@
+"""Token caches, tokenizers and chat templates."""

@@ -1,0 +1,89 @@
+"""Score and sample a trained model from Python."""
+
+import os
+from typing import Any
+
+from executor import ExecutorStep, InputError
+from executor.flags import choose_prefix
+from executor.graph import Graph, Node
+from executor.planning.plan import Plan
+from executor.planning.selection import Selection
+from infra.errors import require_int, require_number, require_type
+from steps.config.run import TrainConfig
+from steps.data.tasks import Task
+from steps.inference.model_runner import Messages, ModelRunner, find_model, items_of
+from steps.training.own_code.trained_model import RunModel
+
+
+class LoadedModel:
+    """A model in float32 on one device of this process, as `load_model` returns it. Its first use loads the weights."""
+
+    def __init__(self, folder: str, model: RunModel | None = None) -> None:
+        self._runner = ModelRunner(folder, model or RunModel())
+
+    def __repr__(self) -> str:
+        return f"<LoadedModel {self._runner.folder}>"
+
+    def score(self, text: str) -> dict[str, Any]:
+        """Score a text as one document. Return its `loss`, `bits_per_byte`, `tokens`, `bytes` and `windows`."""
+        return self._runner.score_text(text)
+
+    def log_probability(self, context: str, continuation: str) -> float:
+        """Return the log-probability, in nats, that `continuation` follows `context`. No space is put between them."""
+        return self._runner.log_probability(context, continuation)
+
+    def score_task(self, task: Task) -> dict[str, Any]:
+        """Score a downstream task. Return each metric with its standard error, and the scores of all `items`."""
+        require_type("the task", task, Task)
+        scores = self._runner.score_items(items_of(task))
+        return scores.as_json() | {"items": scores.items}
+
+    def generate(self, prompt: str, *, tokens: int = 64, temperature: float = 0.8, seed: int = 0) -> str:
+        """Return the text that follows `prompt`, of at most `tokens` tokens. A temperature of 0 takes the likeliest."""
+        _check_sampling(tokens, temperature, seed)
+        return self._runner.sample(prompt, tokens, temperature, seed, is_chat=False)[0]
+
+    def chat(self, messages: Messages, *, tokens: int = 64, temperature: float = 0.8, seed: int = 0) -> str:
+        """Return the reply to a user's message, or to a list of messages, each with its `role` and `content`."""
+        _check_sampling(tokens, temperature, seed)
+        return self._runner.sample(messages, tokens, temperature, seed, is_chat=True)[0]
+
+
+def load_model(
+    run: ExecutorStep | str | os.PathLike, prefix: str | os.PathLike | None = None, *, trust_code: bool = False
+) -> LoadedModel:
+    """Load the final weights of a run, or a Hugging Face model.
+
+    `run` is one of `load_runs`, a result of `run_steps`, a folder, a step or its name under `prefix`, or a name on the
+    Hugging Face hub. A run with a block of its own brings its code along. Unless one of your own runs stored that
+    code, it runs only with `trust_code`.
+    """
+    place = choose_prefix(prefix)
+    if isinstance(run, ExecutorStep):
+        node = _finished_node(run, place)
+        declared = node.config.model if isinstance(node.config, TrainConfig) else None
+        return LoadedModel(node.path, RunModel.of(declared, trust_code))
+    if not isinstance(run, str | os.PathLike):
+        raise InputError(f"load_model takes one run, step, folder or name, not {run!r:.80}")
+    return LoadedModel(find_model(os.fspath(run), place), RunModel.of(None, trust_code))
+
+
+def _finished_node(step: ExecutorStep, prefix: str) -> Node:
+    plan = Plan(Graph([step], prefix), Selection.of((), (), ()))
+    node = plan.graph.by_step.get(step)
+    entry = plan.entries[node] if node else None
+    if entry and (entry.state == "blocked" or (entry.state == "cached" and entry.drift)):
+        why = entry.reason if entry.state == "blocked" else "; ".join(map(str, entry.drift))
+        raise InputError(
+            f"{step.name} would now be made differently ({why}); "
+            "redo what has drifted with --force, or keep it with --accept"
+        )
+    if not node or not entry or entry.state != "cached":
+        raise InputError(f"{step.name} has not finished under {prefix}; run it first, or pass its prefix=")
+    return node
+
+
+def _check_sampling(tokens: int, temperature: float, seed: int) -> None:
+    require_int("tokens", tokens)
+    require_number("temperature", temperature)
+    require_int("seed", seed, minimum=0)

@@ -1,0 +1,271 @@
+"""Score a model on downstream tasks, as a step."""
+
+import importlib.metadata
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from executor import (
+    ExecutorStep,
+    Hooks,
+    IdentityConfig,
+    InputError,
+    InputName,
+    ResourceConfig,
+    current_attempt,
+    recorded_field,
+    runtime_field,
+    this_output_path,
+    unwrap_versioned_value,
+)
+from executor.records.layout import META, SUMMARY_FILE
+from executor.step import LocalInput
+from infra.errors import require_choice, require_int, require_type
+from infra.storage import store_for
+from infra.storage.schemes import is_on_hub, is_remote
+from steps.config.mesh import MeshConfig
+from steps.config.precision import Precision
+from steps.config.run import TrainConfig
+from steps.data.sources import hub
+from steps.data.sources.source import as_input
+from steps.data.standard_tasks import STANDARD_TASKS
+from steps.data.tasks import Task, as_stored, check_first_item, read_items
+from steps.formats.huggingface.model_settings import generation_settings, stop_ids
+from steps.formats.run_result import read_result
+from steps.formats.task_scores import TaskScores, write_task_scores
+from steps.formats.text_encoding import TextEncoder
+from steps.inference.evaluate import Scoring
+from steps.inference.tasks.earlier_scores import why_outdated
+from steps.inference.tasks.scoring import chat_template_of, score_items, scores_table
+from steps.shipped import shipped_step
+from steps.training.given_runs import after_searches
+from steps.training.own_code.trained_model import RunModel
+from steps.training.train_step import join_gang
+
+if TYPE_CHECKING:
+    from steps.core.model.sharded import ShardedModel
+
+
+@dataclass(frozen=True)
+class HarnessTask(IdentityConfig):
+    """A task or a group of lm-evaluation-harness, by its name there. It needs the extra `lm-eval`.
+
+    Attributes:
+        shots: How many solved examples stand before each item. By default the task's own number.
+        max_items: Score only this many items of each task, from the start.
+        folder: Your own task files in the harness's YAML, to look in instead of the harness's own.
+    """
+
+    name: str
+    shots: int | None = None
+    max_items: int | None = None
+    folder: Any = None
+
+
+@dataclass(frozen=True)
+class TasksConfig(IdentityConfig):
+    model: Any
+    tasks: Mapping[str, Task | HarnessTask]
+    at: int | None
+    ema: bool
+    harness_version: str | None = recorded_field()
+    scoring: Scoring = runtime_field()
+    output_path: str = runtime_field(default=this_output_path())
+
+    def reads_checkpoints_of(self) -> list[str]:
+        return [self.model]
+
+
+@after_searches
+def task_step(
+    name: str,
+    model: Any,
+    tasks: Mapping[str, Task | HarnessTask],
+    *,
+    at: int | None = None,
+    ema: bool = False,
+    resources: ResourceConfig | None = None,
+    mesh: MeshConfig | None = None,
+    trust_code: bool = False,
+    **options: Any,
+) -> ExecutorStep:
+    """Make a step that scores a model on `tasks`, and writes `tasks.json` and `items.jsonl`.
+
+    `model` is a run, a search, a `fetch_model_step`, or the folder of a run or of a Hugging Face model. `at` takes a
+    run's checkpoint at that step, and `ema` the moving average of its weights. A run is scored in its own precision,
+    and by default on its own resources; any other model in float32, and by default on a CPU. `trust_code` lets
+    the step run a block's code that somebody else's run stored.
+    """
+    if not isinstance(tasks, Mapping) or not tasks:
+        raise InputError(f"task_step takes tasks by name, such as {{'arc': Task('arc.jsonl')}}, not {tasks!r:.80}")
+    stored = {label: _as_stored(label, task) for label, task in tasks.items()}
+    if isinstance(run := unwrap_versioned_value(getattr(model, "config", None)), TrainConfig):
+        _check_choice_of_weights(model.name, run, at, ema)
+        scoring, options = Scoring.of_run(run, resources, trust_code), {"env_vars": model.env_vars} | options
+    elif at is not None or ema:
+        raise InputError("at= and ema= choose among the weights of a training step; drop them for any other model")
+    else:
+        model, cache = _as_model(model), InputName.hardcoded(f"{META}/compiled")
+        unknown = RunModel.of(None, trust_code)
+        scoring = Scoring(unknown, "float32", 0, False, MeshConfig(), resources or ResourceConfig(), cache)
+    require_type("mesh", mesh or scoring.mesh, MeshConfig)
+    needs_harness = any(isinstance(task, HarnessTask) for task in stored.values())
+    version = _harness_version() if needs_harness else None
+    config = TasksConfig(model, stored, at, bool(ema), version, replace(scoring, mesh=mesh or scoring.mesh))
+    hooks = Hooks(check_inputs=_check_inputs, starts_from=_starts_from, check_earlier_output=_check_earlier_output)
+    options = {"resources": scoring.resources} | options
+    generates = any(isinstance(task, HarnessTask) and _may_generate(task) for task in stored.values())
+    return shipped_step(
+        name, _score, config, options, version=2 if generates else 1, hooks=hooks, variables=hub.VARIABLES
+    )
+
+
+def is_task_step(step: Any) -> bool:
+    return isinstance(getattr(step, "config", None), TasksConfig)
+
+
+def final_run_of(step: ExecutorStep) -> ExecutorStep | None:
+    """Return the run whose final weights a task step scores, if it scores such weights."""
+    config = step.config
+    return config.model if config.scoring.model.is_of_step and config.at is None and not config.ema else None
+
+
+def _as_stored(label: Any, task: Any) -> Task | HarnessTask:
+    if not isinstance(label, str) or not re.fullmatch(r"[^/]+", label):
+        raise InputError(f"a task's name is text with no slash, not {label!r}")
+    if isinstance(task, Task):
+        return as_stored(task)
+    if not isinstance(task, HarnessTask):
+        raise InputError(f"{label!r} must be a Task(source), a standard_task or a HarnessTask, not {task!r:.80}")
+    require_type("the name of a HarnessTask", task.name, str)
+    require_int("shots", task.shots or 0, minimum=0)
+    require_int("max_items", 1 if task.max_items is None else task.max_items)
+    return replace(task, folder=as_input(task.folder))
+
+
+def _may_generate(task: HarnessTask) -> bool:
+    """Tell, without loading the harness, whether a task may generate text. Version 2 corrected how that is done."""
+    if task.folder is None:
+        return task.name not in STANDARD_TASKS
+    if not isinstance(task.folder, LocalInput):
+        return True
+    texts = [file.read_bytes() for file in Path(task.folder.path).rglob("*yaml") if file.is_file()]
+    # A task that states no output_type generates.
+    return any(re.search(b"generate_until|generation_kwargs", text) for text in texts) or not any(
+        b"output_type" in text for text in texts
+    )
+
+
+def _as_model(model: Any) -> Any:
+    is_path = isinstance(model, str | os.PathLike) and not is_on_hub(str(model))
+    if is_path and (is_remote(str(model)) or os.path.isdir(os.path.expanduser(model))):
+        return as_input(model)
+    if is_path or isinstance(model, str | list | tuple | Mapping) or model is None:
+        raise InputError(
+            f"a model is one step or one folder, and {model!r:.80} is neither; for the hub, use fetch_model_step"
+        )
+    return model
+
+
+def _check_choice_of_weights(name: str, run: TrainConfig, at: int | None, ema: bool) -> None:
+    if at is not None:
+        require_int(f"at, a step that {name} trains,", at, minimum=run.inherited_steps + 1)
+        if at > run.steps:
+            raise InputError(f"{name} ends at step {run.steps:,}, so it has no checkpoint at {at:,}; lower at=")
+    if ema and run.trainer.ema_beta is None:
+        raise InputError(f"{name} keeps no moving average to score; set ema_beta, or drop ema=True")
+
+
+def _harness_version() -> str:
+    try:
+        return importlib.metadata.version("lm_eval")
+    except importlib.metadata.PackageNotFoundError:
+        raise InputError("a HarnessTask needs lm-evaluation-harness; install Stepstone's extra lm-eval") from None
+
+
+def _starts_from(config: TasksConfig) -> dict[str, int]:
+    return {config.model: config.at} if config.at else {}
+
+
+def _check_earlier_output(config: TasksConfig) -> str | None:
+    return why_outdated(config.model, {label: task for label, task in config.tasks.items() if isinstance(task, Task)})
+
+
+def _check_inputs(config: TasksConfig) -> None:
+    """Find what can be found before the model is trained."""
+    for task in config.tasks.values():
+        if isinstance(task, HarnessTask):
+            _check_harness_name(task)
+        elif is_on_hub(place := task.source.files[0]):
+            hub.check_access(hub.parse(place)._replace(path=""))
+        elif os.path.isfile(place):
+            check_first_item(task, place)
+    result = read_result(config.model)
+    if config.at and result and result.outcome == "success" and (problem := result.why_no_checkpoint_at(config.at)):
+        raise InputError(problem)
+
+
+def _check_harness_name(task: HarnessTask) -> None:
+    from lm_eval.tasks import TaskManager
+
+    # A folder that another step writes has no tasks yet.
+    if known := TaskManager(include_path=task.folder, include_defaults=task.folder is None).all_tasks:
+        require_choice("a task of lm-evaluation-harness", task.name, known)
+
+
+def _score(config: TasksConfig) -> None:
+    scoring, result = config.scoring, read_result(config.model)
+    if result and result.outcome != "success" and config.at not in result.checkpoints:
+        current_attempt().outcome = result.outcome
+        _write(config, {}, [f"The run has {result.outcome}, so it has no scores."])
+        return
+    _check_inputs(config)
+    encoder = TextEncoder.of_model(config.model)
+    items = {label: read_items(task) for label, task in config.tasks.items() if isinstance(task, Task)}
+    if any(isinstance(task, Task) and task.chat for task in config.tasks.values()):
+        chat_template_of(encoder.files)  # Refuse a model that has none before its weights are loaded.
+
+    current_attempt().doing("loading the model")
+    join_gang(scoring.resources, compile_cache=scoring.compile_cache)
+    import jax
+
+    from steps.core.inference.continuations import ContinuationScorer
+    from steps.core.inference.finished_model import model_for_scoring, with_stored_weights
+    from steps.core.mesh.hosts import wait_for_all_hosts
+
+    settings = scoring.model.load(config.model)
+    scoring.mesh.check_model(settings)
+    model = model_for_scoring(settings, Precision.parse(scoring.mp), scoring.mesh)
+    model = with_stored_weights(model, config.model, average=config.ema, step=config.at)
+    current_attempt().doing("compiling")
+    progress = partial(current_attempt().progress, note="tokens")
+    scores = score_items(
+        items, encoder, partial(ContinuationScorer(model).score, progress=progress), settings.max_seq_len
+    )
+    if config.harness_version:
+        scores |= _harness_scores(config, model, encoder)
+    if jax.process_index() == 0:
+        _write(config, scores, scores_table(scores))
+    wait_for_all_hosts()
+
+
+def _harness_scores(config: TasksConfig, model: "ShardedModel", encoder: TextEncoder) -> dict[str, TaskScores]:
+    from steps.inference.tasks.harness import HarnessModel, run_harness_task
+
+    stops = stop_ids(config.model, encoder.files.separator)
+    adapter = HarnessModel(model, encoder, stops, generation_settings(config.model))
+    scores: dict[str, TaskScores] = {}
+    for label, task in config.tasks.items():
+        if isinstance(task, HarnessTask):
+            found = run_harness_task(adapter, task.name, shots=task.shots, max_items=task.max_items, folder=task.folder)
+            scores |= {label if name == task.name else f"{label}/{name}": each for name, each in found.items()}
+    return scores
+
+
+def _write(config: TasksConfig, scores: dict[str, TaskScores], summary: list[str]) -> None:
+    write_task_scores(config.output_path, scores)
+    store_for(config.output_path).write(f"{config.output_path}/{SUMMARY_FILE}", "\n".join([*summary, ""]).encode())
