@@ -14,7 +14,7 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 _READ_CHARACTERS = 2**16
 _LONGEST_TOKEN = 16  # Text that ends inside `-Infinity` or an escape gives an error this far before its end, at most.
 _BLANK = re.compile(r"[ \t\r\n]*")
-_DECODER = json.JSONDecoder()
+_ARRAY_IN_OBJECT = re.compile(r'\s*\{[^\[]*?"(\w+)"\s*:\s*\[\s*\{')
 _LINE_RULE, _ARRAY_RULE = "each line must be one JSON object", "a JSON array must hold one object for each record"
 
 
@@ -22,6 +22,25 @@ class BadRecord(Exception):
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
         self.line = line
+
+
+class _RepeatedKey(Exception):
+    pass
+
+
+def wrapping_of(record: Record, *fields: str) -> str | None:
+    """Return an error's message if the record is a wrapper around an array of records with one of the `fields`."""
+    for key, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & fields:
+            return _wrapped(key)
+    return None
+
+
+def _wrapped(key: str) -> str:
+    return (
+        f"records must be JSON Lines or one bare array, and this is an object with an array under {key!r}; "
+        f"if that holds the records, take them out, as with jq -c '.{key}[]'"
+    )
 
 
 def numbered_records(file: IO[str], *, may_be_array: bool) -> Iterator[tuple[int, Record]]:
@@ -34,6 +53,8 @@ def numbered_records(file: IO[str], *, may_be_array: bool) -> Iterator[tuple[int
                 return
             may_be_array = False
             line += "" if line.endswith("\n") else file.readline(LONGEST_RECORD + 1)
+        if number == 1:
+            _check_not_wrapped(line, file)
         _check_text(line, number)
         if text := line.lstrip("\ufeff").strip():
             try:
@@ -103,11 +124,34 @@ class _Array:
         return bool(more)
 
 
+def _check_not_wrapped(line: str, file: IO[str]) -> None:
+    """Name an array inside an object. This reads on only after a first line that is refused in any case."""
+    is_too_long = len(line) > LONGEST_RECORD
+    if is_too_long or line.rstrip().endswith(("{", "[")):
+        start = line[:_READ_CHARACTERS] + file.read(_READ_CHARACTERS)
+        if found := _ARRAY_IN_OBJECT.match(start.lstrip("\ufeff")):
+            rule = f"a record may have {LONGEST_RECORD:,} characters" if is_too_long else _LINE_RULE
+            raise BadRecord(1, f"{rule}; {_wrapped(found[1])}")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Record:
+    if len(result := dict(pairs)) < len(pairs):
+        for key, value in pairs:
+            if value is not result[key] and value != result[key]:
+                raise _RepeatedKey(f"the key {key!r:.60} stands twice with different values; keep one")
+    return result
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
 def _decode(text: str, start: int, line: int) -> tuple[object, int]:
     try:
         return _DECODER.raw_decode(text, start)
     except json.JSONDecodeError:
         raise
+    except _RepeatedKey as error:
+        raise BadRecord(line, str(error)) from None
     except RecursionError:
         raise _too_deep(line) from None
     except ValueError as error:  # Python limits the digits of a whole number.

@@ -10,7 +10,7 @@ from typing import IO, Any, Self
 from infra import InputError
 from infra.errors import is_full_disk, suggest
 from steps.data.sources.files import File
-from steps.data.sources.json_records import SURROGATE, BadRecord, numbered_records
+from steps.data.sources.json_records import SURROGATE, BadRecord, numbered_records, wrapping_of
 from steps.data.sources.streams import Span, as_text, buffered_span, open_bytes, slice_of_lines
 from steps.data.sources.unpacking import GZIP_MAGIC, WindowTooLarge, unpacked
 
@@ -61,7 +61,8 @@ class RecordFile:
 
     def text_of(self, record: Record, field: str) -> str:
         if field not in record:
-            raise self._missing(field, record)
+            wrapping = wrapping_of(record, field)
+            raise self.error(wrapping) if wrapping else self._missing(field, record)
         if not isinstance(text := record[field], str):
             raise self.error(f"{field!r} must be a string, not {repr(text)[:60]}; fix the record")
         return without_surrogates(text)
