@@ -1,5 +1,6 @@
 """Find and store a model's chat templates, and turn conversations into ids with them, as transformers does."""
 
+import copy
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -117,6 +118,19 @@ class ChatTemplate:
         self.files, self.source, self._sandbox = files, template, Sandbox(template)
         spellings = map(re.escape, sorted(files.special_tokens, key=len, reverse=True))
         self.special = re.compile("|".join(spellings) or "(?!)")
+        self.options: dict[str, Any] = {}
+
+    def with_options(self, options: dict[str, Any]) -> "ChatTemplate":
+        """Return this template with values for its own variables, such as `enable_thinking`."""
+        for name in options:
+            if name in ("messages", "tools", "add_generation_prompt") or name not in re.findall(r"\w+", self.source):
+                raise InputError(
+                    f"the chat template does not take {name!r} from chat_template_kwargs; use a template that does, "
+                    "as in Chat(template=...), or remove the key with map_step"
+                )
+        changed = copy.copy(self)
+        changed.options = options
+        return changed
 
     @cached_property
     def stop(self) -> int:
@@ -161,7 +175,7 @@ class ChatTemplate:
         if isinstance(messages, list):
             messages = [_as_transformers_gives(each) if isinstance(each, dict) else each for each in messages]
         try:
-            return self._sandbox.render(variables | given | {"messages": messages})
+            return self._sandbox.render(variables | self.options | given | {"messages": messages})
         except TemplateFailure as error:
             kind = InputError if isinstance(error, TemplateLimit) else RefusedByTemplate
             raise kind(f"the chat template {error}; fix the conversation or the template") from None

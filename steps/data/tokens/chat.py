@@ -1,10 +1,12 @@
 """How records are read as conversations."""
 
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from executor import IdentityConfig, InputError
 from infra.errors import require_choice, require_type
+from steps.data.sources.json_records import wrapping_of
 from steps.data.sources.records import Record
 from steps.data.tokens.tool_calls import cleaned, function_of, parsed, with_arguments
 from steps.formats.chat_template import TEMPLATE_FILE, TEMPLATE_FILES, Message, check_template, find_templates
@@ -13,7 +15,8 @@ from steps.formats.tokenizer_files import TokenizerFiles
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 # Other formats' names for a role. A model is never served with these, and a reply under one would not be scored.
 _OTHER_NAMES = {role: role for role in _ROLES} | {"human": "user", "prompter": "user"}
-_OTHER_NAMES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "chatbot", "ai", "function_call"), "assistant")
+_OTHER_NAMES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "chatbot", "ai", "asst", "function_call"), "assistant")
+OPTIONS_FIELD = "chat_template_kwargs"
 
 
 class Unstated(str):
@@ -52,6 +55,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     scored: list[int]  # The positions of the replies to train on: not those in a prompt, nor those of weight 0.
     tools: list[dict[str, Any]] | None
+    options: dict[str, Any]  # The template's variables, such as `enable_thinking`.
 
 
 def templates_for(chat: Chat, tokenizer: TokenizerFiles) -> dict[str, str]:
@@ -83,9 +87,12 @@ def conversation_in(record: Record, chat: Chat, *, is_parquet: bool) -> Conversa
         prompt, completion = _messages(record, chat.prompt, "user"), _messages(record, chat.completion, "assistant")
     else:
         raise InputError(
-            f"a conversation has the field {chat.messages!r}, or {chat.prompt!r} and {chat.completion!r}, and this has "
-            f"{', '.join(record)}; name yours, as in Chat(prompt='question', completion='answer')"
+            wrapping_of(record, chat.messages, chat.prompt)
+            or f"a conversation has the field {chat.messages!r}, or {chat.prompt!r} and {chat.completion!r}, and "
+            f"this has {', '.join(record)}; name yours, as in Chat(prompt='question', completion='answer')"
         )
+    for field in system_fields(record, chat):
+        prompt = _system_message(record, field, prompt + completion) + prompt
     messages, tools = prompt + completion, _tools(record)
     _check_roles([message["role"] for message in messages])
     if is_parquet or _has_been_parquet([record[name] for name in fields], tools or []):
@@ -93,7 +100,34 @@ def conversation_in(record: Record, chat: Chat, *, is_parquet: bool) -> Conversa
             tools = cleaned(tools, drops_nulls=True)
         messages = [_without_added_nulls(message, tools or []) for message in messages]
     scored = [turn for turn in range(len(prompt), len(messages)) if _is_scored(messages[turn])]
-    return Conversation(messages, scored, tools)
+    return Conversation(messages, scored, tools, _options(record))
+
+
+def system_fields(record: Record, chat: Chat) -> list[str]:
+    """Return the fields in which a record has a system prompt beside its messages."""
+    taken = (chat.messages, chat.prompt, chat.completion)
+    return [name for name in ("system", "system_prompt") if record.get(name) and name not in taken]
+
+
+def _system_message(record: Record, field: str, messages: list[Message]) -> list[Message]:
+    """Return the field as a message, unless the messages have it already."""
+    if not isinstance(text := cleaned(record[field]), str):
+        raise InputError(f"{field!r} must be a text, not {text!r:.80}; convert the records with map_step")
+    present = [each["content"].strip() for each in messages if each["role"] in ("system", "developer")]
+    if present and text.strip() not in present:
+        raise InputError(
+            f"a conversation has one system prompt, and this record's {field!r} ({text!r:.40}) differs from its system "
+            f"message ({present[0]!r:.40}); keep one, with map_step"
+        )
+    return [] if present else [{"role": "system", "content": text}]
+
+
+def _options(record: Record) -> dict[str, Any]:
+    given = record.get(OPTIONS_FIELD)
+    options = parsed(given or "null", repr(OPTIONS_FIELD), dict) if isinstance(given, str) else given
+    if not isinstance(options, dict | None):
+        raise InputError(f"{OPTIONS_FIELD!r} must be an object, or its JSON, not {options!r:.80}; fix the record")
+    return dict(cleaned(options or {}, drops_nulls=True))
 
 
 def _tools(record: Record) -> list[dict[str, Any]] | None:
@@ -109,6 +143,8 @@ def _messages(record: Record, field: str, role_of_text: str | None) -> list[Mess
     if role_of_text and isinstance(given, str):
         given = [{"role": role_of_text, "content": given}]
     for message in given if isinstance(given, list) else [None]:
+        if isinstance(message, dict) and isinstance(message.get("content"), list):
+            message["content"] = _text_of_parts(message["content"])
         if not (
             isinstance(message, dict)
             and isinstance(message.get("role"), str)
@@ -125,6 +161,21 @@ def _messages(record: Record, field: str, role_of_text: str | None) -> list[Mess
         | {"content": message.get("content") or ""}
         for message in given
     ]
+
+
+def _text_of_parts(parts: list[Any]) -> str:
+    for part in parts:
+        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            raise InputError(
+                f'a message\'s content can hold only text, such as {{"type": "text", "text": "Hi"}}, not {part!r:.80}; '
+                "convert the records with map_step"
+            )
+    if len(parts) > 1:
+        raise InputError(
+            f"a message's content must be one text, since servers join parts in different ways, and this has "
+            f"{len(parts)} parts; join them with map_step"
+        )
+    return str(parts[0]["text"]) if parts else ""
 
 
 def _check_calls(message: Message) -> None:
@@ -151,7 +202,9 @@ def _is_list_of_objects(value: Any) -> bool:
 
 def _check_roles(roles: list[str]) -> None:
     for role in dict.fromkeys(roles):
-        if (usual := _OTHER_NAMES.get(role.strip().lower(), role)) != role:
+        name = role.strip().lower()
+        usual = _OTHER_NAMES.get(name) or next(iter(get_close_matches(name, _ROLES, cutoff=0.75)), role)
+        if usual != role:
             raise InputError(
                 f"a message has the role {role!r}, which models know as {usual!r}; rename it with map_step"
             )

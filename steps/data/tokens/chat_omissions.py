@@ -11,6 +11,7 @@ from steps.data.tokens.tool_calls import function_of
 from steps.formats.chat_template import ChatTemplate, Message, RefusedByTemplate, reasoning_of
 
 _TAG = re.compile(r"</?\|?\w+\|?>|\[/?THINK\]")  # A template may replace the tags around reasoning with its own.
+_LEADING_REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 _REMEDY = "use a template that prints it, as in Chat(template=...), or change the records with map_step"
 
 
@@ -26,6 +27,12 @@ def require_reply(message: Message, turn: int, printed: str) -> None:
         for text in texts:
             if not _has_words(printed, text):
                 raise _left_out(f"the {kind} of message {turn + 1} ({text!r:.60})")
+    answer = _LEADING_REASONING.sub("", message["content"]).strip()
+    if "</think>" in answer and answer not in printed:
+        raise InputError(
+            f"the chat template takes a </think> in the text of message {turn + 1} ({answer!r:.60}) for the end of its "
+            'reasoning, and rewrites it; give the reasoning as "reasoning_content", which is "" if there is none'
+        )
     for name, times in Counter(str(call["name"]) for call in calls if call.get("name")).items():
         if printed.count(name) < times:
             raise _left_out(f"a call of {name!r} in message {turn + 1}")

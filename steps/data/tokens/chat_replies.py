@@ -141,8 +141,9 @@ class ReplyFinder:
         if prompt is not None and self._has_generation_prompt:
             if text.startswith(prompt):
                 return text, len(prompt)
-            # The model may be served with its reasoning switched off or on, if the template has that switch.
-            for thinks in (False, True) if "enable_thinking" in self._template.source else ():
+            # The model may be served with its reasoning switched off or on, unless the record says which.
+            is_stated = "enable_thinking" in self._template.options
+            for thinks in (False, True) if "enable_thinking" in self._template.source and not is_stated else ():
                 other = self._template.render(
                     messages[:-1], tools=tools, add_generation_prompt=True, enable_thinking=thinks
                 )
@@ -151,9 +152,14 @@ class ReplyFinder:
             if text.startswith(prompt.rstrip()):
                 return text, _common_length(prompt, text)
             if (empty := _EMPTY_REASONING.search(prompt)) and text.startswith(prompt[: empty.start()]):
-                if text.startswith(empty[0].split()[0].partition("</")[0], empty.start()):
-                    return text, empty.start()  # The reply has reasoning of its own.
-                return prompt + text[empty.start() :], len(prompt)
+                if not text.startswith(empty[0].split()[0].partition("</")[0], empty.start()):
+                    return prompt + text[empty.start() :], len(prompt)
+                if is_stated:
+                    raise RefusedByTemplate(
+                        "a reply has reasoning, which the record's enable_thinking rules out, so the model would not "
+                        "be trained as it is served; set it to true, or remove the reasoning"
+                    )
+                return text, empty.start()  # The reply has reasoning of its own.
         before = self._template.render([*messages[:-1], PROBE[1]], tools=tools).partition(PLACEHOLDER)[0]
         start = _common_length(before, text)
         if prompt is None or text.startswith(prompt.rstrip()):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -44,10 +45,14 @@ def fill(task: ChatTask) -> dict[str, Any]:
     template = ChatTemplate(tokenizer, sources["default"])
 
     @functools.cache
-    def finder(has_tools: bool) -> ReplyFinder:
-        if has_tools and "tool_use" in sources:
-            return ReplyFinder(ChatTemplate(tokenizer, sources["tool_use"]), needs_tools=True)
-        return ReplyFinder(template)
+    def tool_template() -> ChatTemplate:
+        return ChatTemplate(tokenizer, sources["tool_use"])
+
+    @functools.lru_cache
+    def finder(has_tools: bool, options_json: str) -> ReplyFinder:
+        needs_tools = has_tools and "tool_use" in sources
+        chosen = tool_template() if needs_tools else template
+        return ReplyFinder(chosen.with_options(json.loads(options_json)), needs_tools=needs_tools)
 
     counts, etags = Counter[str](), list[tuple[str, str]]()
     parts, buffer, buffered = list[Stretch](), list[tuple[np.ndarray, np.ndarray]](), 0
@@ -79,7 +84,7 @@ def _next_batch(texts: Iterator[Rendered]) -> list[Rendered]:
 def _rendered(
     task: ChatTask,
     template: ChatTemplate,
-    finder: Callable[[bool], ReplyFinder],
+    finder: Callable[[bool, str], ReplyFinder],
     counts: Counter[str],
     etags: list[tuple[str, str]],
 ) -> Iterator[Rendered]:
@@ -89,7 +94,8 @@ def _rendered(
             for record in file.records():
                 try:
                     conversation = conversation_in(record, task.chat, is_parquet=file.format.kind == "parquet")
-                    texts = finder(conversation.tools is not None).texts(conversation)
+                    options_json = json.dumps(conversation.options, default=str)
+                    texts = finder(conversation.tools is not None, options_json).texts(conversation)
                 except InputError as error:
                     raise file.error(str(error)) from None
                 counts.update(read=1, kept=int(bool(texts)), split=int(len(texts) > 1))

@@ -11,7 +11,7 @@ from infra.storage.schemes import is_in_bucket, is_remote
 from steps.data.sources.files import list_files
 from steps.data.sources.records import RecordFile
 from steps.data.sources.source import Corpus
-from steps.data.tokens.chat import Chat
+from steps.data.tokens.chat import OPTIONS_FIELD, Chat, system_fields
 from steps.formats.chat_template import REASONING_KEYS, find_template, read_chat_format
 from steps.formats.tokenizer_files import read_tokenizer
 
@@ -55,6 +55,10 @@ def _template_in(tokenizer: str) -> str:
 def _oddity_of(record: dict[str, Any], chat: Chat, roles: tuple[str, ...]) -> str | None:
     if record.get("tools"):
         return "tools"
+    if fields := system_fields(record, chat):
+        return f"the field {fields[0]!r}"
+    if record.get(OPTIONS_FIELD):
+        return f"the field {OPTIONS_FIELD!r}"
     parts = [record.get(name) for name in (chat.messages, chat.prompt, chat.completion)]
     for message in (each for part in parts if isinstance(part, list) for each in part if isinstance(each, dict)):
         if message.get("role") not in roles:

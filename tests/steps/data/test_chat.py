@@ -166,10 +166,11 @@ def test_conversations_mix_with_plain_text(tokenizer):
         ({"messages": talk("q")}, PLAIN, "holds no reply"),
         ({"messages": [{"role": "human", "content": "q"}]}, PLAIN, "line 1: .*'human', which models know as 'user'"),
         (
-            {"messages": talk("q", "a"), "tools": json.loads("[" * 200 + "]" * 200)},
+            {"messages": talk("q", "a"), "tools": json.loads("[" * 110 + "]" * 110)},
             PLAIN,
             "line 1: .*limit of 100 levels",
         ),
+        ({"data": [{"messages": talk("q", "a")}]}, PLAIN, "array under 'data'"),
         ({"messages": talk("q", "a")}, None, "neither a chat_template"),
         ({"messages": talk("q", "a")}, "{{ messages", "is no Jinja"),
         ({"messages": talk("q", "a")}, "{{ messages[1].content }}", "would never stop"),
@@ -179,6 +180,14 @@ def test_conversations_mix_with_plain_text(tokenizer):
 def test_bad_input_gets_a_remedy(tokenizer, record, template, message):
     with pytest.raises(InputError, match=message):
         tokenized([record], template=template)
+
+
+def test_each_record_gives_the_template_its_own_variables(tokenizer):
+    given = [{"mark": "!"}, '{"mark": "?"}', {"mark": None}]
+    records = [{"messages": talk("q", "a"), "chat_template_kwargs": each} for each in given]
+    folder = tokenized(records, template=PLAIN.replace("{{ eos_token }}", "{{ mark }}{{ eos_token }}"))
+    scored = sorted(tokenizer.decode(targets, False) for _, targets in conversations_in(folder, 200))
+    assert scored == ["a!<end>", "a<end>", "a?<end>"]
 
 
 def test_a_reply_that_the_template_rewrites_later_ends_a_text_of_its_own(tokenizer):

@@ -67,7 +67,14 @@ def template_of(source):
 
 def texts_of(source, messages, **more):
     conversation = conversation_in({"messages": messages, **more}, Chat(), is_parquet=False)
-    return ReplyFinder(template_of(source)[0]).texts(conversation)
+    return ReplyFinder(template_of(source)[0].with_options(conversation.options)).texts(conversation)
+
+
+def shipped(family):
+    try:
+        return importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{family}.jinja").read_text()
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("trl, which ships the templates, is not installed")
 
 
 def scored(source, messages):
@@ -98,10 +105,7 @@ def random_conversation(chance, features, rounds):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_scored_span_is_the_reply_that_transformers_renders_last(family, monkeypatch):
     transformers = pytest.importorskip("transformers")
-    try:
-        source = importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{family}.jinja").read_text()
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip("trl, which ships the templates, is not installed")
+    source = shipped(family)
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Mock(now=lambda: datetime.date(2024, 7, 26)))
     features, stops = FAMILIES[family]
     template, tokenizer = template_of(source)
@@ -189,6 +193,9 @@ def test_empty_reasoning_that_only_a_prompt_shows_is_trained_on_as_it_is_served(
         (("", ""), call("{oops"), "arguments must be an object"),
         (("", ""), say("assistant", "a", weight=0.5), "weight is 0"),
         (("", ""), say("Assistant", "a"), "know as 'assistant'"),
+        (("", ""), say("assistent", "a"), "know as 'assistant'"),
+        (("", ""), say("assistant", [{"type": "text", "text": "a"}] * 2), "has 2 parts"),
+        (("", ""), say("assistant", [{"type": "image"}]), "only text"),
         (("", ""), say("teacher", "a"), "nothing would be trained on"),
         (("", ""), say("assistant", "a", function_call={"name": "f"}), "must list a message's calls"),
         (("", ""), call({}) | {"tool_responses": [{"response": "wet"}]}, "would be scored"),
@@ -197,6 +204,46 @@ def test_empty_reasoning_that_only_a_prompt_shows_is_trained_on_as_it_is_served(
 def test_what_would_not_be_trained_on_as_it_was_written_is_refused(change, last, message):
     with pytest.raises(InputError, match=message):
         scored(PLAIN.replace(*change), [say("system", "q"), say("user", "q"), last])
+
+
+def test_a_system_field_and_a_part_of_text_are_read_as_messages():
+    messages = [say("system", "S"), say("user", "q"), say("assistant", "a")]
+    expected = texts_of(PLAIN, messages)
+    assert texts_of(PLAIN, messages[1:], system="S") == texts_of(PLAIN, messages, system="S") == expected
+    assert texts_of(PLAIN, [say(m["role"], [{"type": "text", "text": m["content"]}]) for m in messages]) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"system": "other"}, "differs from its system message"),
+        ({"system_prompt": 3}, "must be a text"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "does not take 'enable_thinking'"),
+        ({"chat_template_kwargs": {"add_generation_prompt": True}}, "does not take"),
+        ({"chat_template_kwargs": [1]}, "must be an object"),
+    ],
+)
+def test_a_field_that_would_be_lost_is_refused(fields, message):
+    with pytest.raises(InputError, match=message):
+        texts_of(PLAIN, [say("system", "S"), say("user", "q"), say("assistant", "a")], **fields)
+
+
+def test_published_templates_follow_a_records_variables():
+    question, plain, off = say("user", "q"), say("assistant", "a"), {"enable_thinking": False}
+    ((text, _),) = texts_of(shipped("gptoss"), [question, plain], chat_template_kwargs={"reasoning_effort": "high"})
+    assert "Reasoning: high" in text
+    ((text, [(start, end)]),) = texts_of(shipped("qwen3"), [question, plain], chat_template_kwargs=off)
+    assert text[start:end] == "a<|im_end|>"
+    with pytest.raises(InputError, match="as it is served"):
+        texts_of(shipped("qwen3"), [question, plain | {"reasoning_content": "why"}], chat_template_kwargs=off)
+
+
+@pytest.mark.parametrize("text", ["End with </think> there.", "<think>why</think>Write </think>"])
+def test_a_closing_tag_in_ordinary_text_is_kept_or_refused(text):
+    with pytest.raises(InputError, match="for the end of its reasoning"):
+        scored(shipped("qwen3"), [say("user", "q"), say("assistant", text)])
+    assert text in scored(shipped("qwen3"), [say("user", "q"), say("assistant", text, reasoning_content="")])[0]
+    assert scored(PLAIN, [say("user", "q"), say("assistant", text)]) == [f"{text}</s>"]
 
 
 def test_tools_that_the_template_does_not_show_are_refused():
@@ -260,3 +307,9 @@ def test_an_earlier_releases_cache_is_outdated_only_where_it_may_be_wrong(tmp_pa
     )
     why = why_outdated(Corpus((str(file),)), Chat(template=template), str(tmp_path), str(tmp_path))
     assert problem in why if problem else why is None
+
+
+@pytest.mark.parametrize("field", [{"system": "S"}, {"chat_template_kwargs": {"enable_thinking": False}}])
+def test_an_earlier_releases_cache_is_outdated_if_it_lost_a_field(tmp_path, field):
+    (file := tmp_path / "chat.jsonl").write_text(json.dumps({"prompt": "q", "completion": "a"} | field))
+    assert repr(*field) in why_outdated(Corpus((str(file),)), Chat(template=PLAIN), str(tmp_path), str(tmp_path))
