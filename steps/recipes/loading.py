@@ -15,7 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 from infra import InputError
 from infra.text import read_text
 from steps.formats.typed_json import too_deep
-from steps.recipes.yaml_checks import checked_yaml
+from steps.recipes.known_keys import HONOURED, UNSUPPORTED
+from steps.recipes.yaml_checks import check_number, checked_yaml
 
 OVERRIDE = re.compile(r"\+{0,2}(\w[\w.-]*)=(.*)", re.DOTALL)
 MAX_VALUES = 1_000_000  # In one file, with its aliases expanded.
@@ -73,12 +74,32 @@ def _load(file: str, given: dict[str, Any]) -> tuple[str, list[Key]]:
         if each.key.partition(".")[0] in _LAUNCHER:
             each.status, each.note = "no effect", "for FlagScale's launcher, and for keys that refer to it"
             each.value = "(hidden)" if ".envs." in each.key else each.value
+            if _is_misplaced(each, used):
+                each.status, each.note = "refused", "nothing refers to it here; move it to system, model or data"
+        elif parent := next(filter(_is_argument, each.key.split(".")[:-1]), None):
+            raise InputError(
+                f"{file}: {parent} takes a value, and has the key {each.name} indented under it; "
+                "give it its value, and indent the two alike"
+            )
         if each.key.endswith("task.entrypoint") and not _trains_decoders(each.value):
             each.status, each.note = "refused", f"{each.value} is not the program that trains GPT-style transformers"
         each.key = each.key.removeprefix("train.")
     if not any(each.name == "entrypoint" for each in keys):
         keys += _refusals_of_parent(file)
     return name, keys
+
+
+def _is_argument(name: str) -> bool:
+    """Whether this is one of Megatron's keys that bear on the result. FlagScale also names a section `optimizer`."""
+    return name != "optimizer" and (_leaf(name) in HONOURED or _leaf(name) in UNSUPPORTED)
+
+
+def _is_misplaced(key: Key, references: set[str]) -> bool:
+    """Whether a key in the launcher's sections is meant for Megatron, and does not reach it."""
+    # FlagScale's own files have a seed and an empty load even if unused, and its tuner lists values to try.
+    if key.key == "experiment.seed" or key.value in (None, "None") or ".auto_tuner." in key.key:
+        return False
+    return _is_argument(key.name) and not any(f".{each.strip('.')}." in f".{key.key}." for each in references)
 
 
 def _trains_decoders(program: object) -> bool:
@@ -178,6 +199,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     key, value = match.groups()
     if key.endswith(("path", "load", "checkpoint")) and value not in ("null", "") and not value.startswith("["):
         return key, value  # A path is text, whatever YAML would make of it.
+    check_number(value.strip(), key)
     try:
         return key, OmegaConf.to_container(OmegaConf.from_dotlist([f"value={value}"]))["value"]  # type: ignore
     except (yaml.YAMLError, OmegaConfBaseException):

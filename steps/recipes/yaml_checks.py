@@ -10,6 +10,8 @@ from steps.formats.typed_json import MAX_NESTING, too_deep
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _LINE_WITH_A_KEY = re.compile(r"\s*[\w-]+:(\s|$)")
+# YAML 1.1 has whole numbers in these bases. Below 8, a leading zero changes nothing.
+_OTHER_BASES = {8: re.compile(r"[-+]?0[0_]*[1-7]_*[0-7][0-7_]*"), 60: re.compile(r"[-+]?[1-9][\d_]*(:[0-5]?\d)+")}
 
 
 def checked_yaml(text: str) -> str:
@@ -19,12 +21,24 @@ def checked_yaml(text: str) -> str:
     return yaml.serialize(document) if document and _drop_repeated_keys(document, set()) else text
 
 
+def check_number(text: str, place: str) -> None:
+    """Refuse an unquoted value that YAML reads as another number than it seems to be."""
+    for base, pattern in _OTHER_BASES.items():
+        if pattern.fullmatch(text):
+            raise InputError(
+                f"{place}: YAML reads {text} in base {base}, as {yaml.safe_load(text)}; "
+                "write a number without a leading zero or a colon, or a text in quotes"
+            )
+
+
 def _check_events(text: str) -> None:
     depth, lines = 0, text.split("\n")
     for event in yaml.parse(text, _LOADER):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_NESTING or _depth_of_references(getattr(event, "value", "")) > MAX_NESTING:
             raise too_deep()
+        if isinstance(event, yaml.ScalarEvent) and not event.style and event.start_mark:
+            check_number(event.value, f"line {event.start_mark.line + 1}")
         if isinstance(event, yaml.ScalarEvent) and event.style in ("'", '"') and event.start_mark and event.end_mark:
             first, last = event.start_mark.line + 1, event.end_mark.line + 1
             if any(map(_LINE_WITH_A_KEY.match, lines[first:last])):

@@ -220,13 +220,31 @@ def test_a_key_in_two_sections_must_agree_or_be_overridden(tmp_path):
         ("  more: {clip_grad:2}", "clip_grad:2 is unknown"),
         ("  log_a: " + "[" * 5000 + "]" * 5000, "limit of 32 levels"),
         ("  log_a: '" + "${a." * 2000 + "}" * 2000 + "'", "limit of 32 levels"),
+        ("  add_qkv_bias:\n    clip_grad: 2", "add_qkv_bias takes a value, and has the key clip_grad"),
+        ("  eval_iters: 020", "line 12: YAML reads 020 in base 8"),
+        ("  eval_iters: 1:30", "line 12: YAML reads 1:30 in base 60"),
     ],
-    ids=["key", "section", "quote", "typo", "colon", "lists", "references"],
+    ids=["key", "section", "quote", "typo", "colon", "lists", "references", "indent", "octal", "sexagesimal"],
 )
 def test_a_slip_in_a_recipe_is_named(tmp_path, lines, message):
     (path := tmp_path / "slip.yaml").write_text(SMALL.replace("  swiglu", f"{lines}\n  swiglu"))
     with pytest.raises(InputError, match=message):
         Recipe(str(path)).for_planner()
+
+
+def test_an_override_is_not_read_as_octal(tmp_path):
+    (path := tmp_path / "small.yaml").write_text(SMALL)
+    with pytest.raises(InputError, match="020 in base 8"):
+        Recipe(str(path), ["train_iters=020"])
+
+
+def test_a_megatron_key_under_experiment_needs_a_reference(tmp_path):
+    launcher = "experiment: {swiglu: true, seed: 42, load: null, auto_tuner: {space: {micro_batch_size: [1]}}}"
+    (path := tmp_path / "slip.yaml").write_text(SMALL + launcher)
+    with pytest.raises(InputError, match=r"experiment\.swiglu .*move it"):
+        Recipe(str(path)).for_planner()
+    path.write_text(SMALL.replace("swiglu: true", "swiglu: ${experiment.swiglu}") + launcher)
+    assert not Recipe(str(path)).settings.problems("refused", "unknown")
 
 
 def test_a_recipe_may_list_ten_thousand_paths(tmp_path):
