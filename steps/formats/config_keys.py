@@ -1,6 +1,7 @@
 """Account for every key of a Hugging Face config: it is used, it is known to be harmless, or it is refused."""
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
 from typing import Any
 
@@ -48,13 +49,18 @@ _INSIDE_ROPE = """
     high_freq_factor beta_fast beta_slow attention_factor mscale mscale_all_dim truncate finetuned short_factor
     long_factor
 """
+_SYNONYMS = {
+    "num_local_experts": "num_experts",
+    "type": "rope_type",
+    "sliding_attention.rope_theta": "rope_local_base_freq",
+}
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
 _TEXTS = (*_ACTIVATIONS, "type", "rope_type", "scoring_func", "topk_method", "position_embedding_type")
 _SWITCHES = ("tie_word_embeddings", "use_sliding_window", "norm_topk_prob", "rope_interleave", "truncate")
 
 
 def check_keys(family: Family, given: Keys, ignored: Collection[str] = ()) -> None:
-    """Refuse a key that the family does not have, and a number or a switch in quotes."""
+    """Refuse a key that the family does not have, keys that disagree, and a number or a switch in quotes."""
     used = {*family.keys, *family.defaults, *family.only, *family.further_keys, *family.training_defaults}
     used |= {"quantization_config", *(_ROPE_KEYS if "rope_theta" in family.defaults else ())}
     for key, value in given.items():
@@ -64,6 +70,45 @@ def check_keys(family: Family, given: Keys, ignored: Collection[str] = ()) -> No
             raise _unknown(key, value, used)
     for name in _ROPE_SETTINGS:
         _check_rope(name, given.get(name), ignored)
+    _check_agreement({key: value for key, value in given.items() if key in used})
+    if family.class_name and "auto_map" not in ignored:
+        _check_class(family.class_name, given.get("auto_map") or {})
+
+
+def _check_class(usual: str, auto_map: Keys) -> None:
+    """A model that was published before transformers had its family names its own copy of the usual class."""
+    if (own := auto_map.get("AutoModelForCausalLM") or usual).rpartition(".")[2] != usual:
+        raise InputError(
+            f"Stepstone runs no code of a model's own, and auto_map names {own} in place of {usual}; if they compute "
+            "the same, remove that key from a copy of the file, or give huggingface_config ignore=['auto_map']"
+        )
+
+
+def _check_agreement(given: Keys) -> None:
+    """Refuse two keys that give one setting different values, since transformers would drop one of them."""
+    stated: dict[str, tuple[str, Any]] = {}
+    for path, value in _flattened(given):
+        setting = re.sub(r"^rope_(scaling|parameters)\.(full_attention\.)?", "", path)
+        first, earlier = stated.setdefault(_SYNONYMS.get(setting, setting), (path, value))
+        if earlier != value:
+            raise InputError(
+                f"{first} is {earlier!r:.40}, but {path} is {value!r:.40}, and they are one setting; "
+                "remove one from a copy of the file"
+            )
+    older, newer = (given.get(name) or {} for name in _ROPE_SETTINGS)
+    if older and newer.get("rope_theta") and not (older.get("rope_theta") or given.get("rope_theta")):
+        raise InputError(
+            f"rope_scaling replaces rope_parameters, whose rope_theta of {newer['rope_theta']} would be lost; "
+            "join the two as rope_parameters in a copy of the file"
+        )
+
+
+def _flattened(given: Keys, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in given.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value
 
 
 def _check_rope(name: str, settings: Any, ignored: Collection[str]) -> None:

@@ -101,7 +101,7 @@ def nearest_model(given: Keys) -> ModelConfig:
             f"the planner does not know model_type {name!r}; it knows {', '.join(FAMILIES)}, "
             "and any model that you write as a ModelConfig"
         )
-    check_keys(FAMILIES[name], given, ignored=["attention_bias", "mlp_bias"])
+    check_keys(FAMILIES[name], given, ignored=["attention_bias", "mlp_bias", "auto_map"])
     config = _read(FAMILIES[name], given)
     config.check_config()
     has_biases = name == "llama" and given.get("attention_bias") and given.get("mlp_bias")

@@ -139,6 +139,40 @@ def test_dropout_is_taken_or_refused(tmp_path):
     assert imported(tmp_path, gpt2 | {"embd_pdrop": 0}, dropout=0.0).dropout == 0
 
 
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (
+            {"rope_theta": 5, "rope_parameters": {"rope_theta": 7}},
+            "rope_theta is 5, but rope_parameters.rope_theta is 7",
+        ),
+        ({"rope_scaling": {"type": "linear", "rope_type": "yarn", "factor": 2}}, "rope_scaling.type is 'linear'"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {"rope_theta": 7}}, "would be lost"),
+        ({"model_type": "qwen3_moe", "num_experts": 8, "num_local_experts": 16}, "num_experts is 8, but num_local"),
+        (
+            {
+                "model_type": "gemma3_text",
+                "rope_local_base_freq": 5,
+                "rope_parameters": {"sliding_attention": {"rope_theta": 7}},
+            },
+            "rope_local_base_freq is 5",
+        ),
+    ],
+)
+def test_two_keys_for_one_setting_must_agree(tmp_path, keys, message):
+    with pytest.raises(InputError, match=message):
+        imported(tmp_path, SIZES | {"model_type": "llama"} | keys)
+
+
+def test_keys_that_agree_pass_and_a_class_of_custom_code_needs_the_users_word(tmp_path):
+    keys = SIZES | {"model_type": "llama", "rope_theta": 7, "rope_parameters": {"rope_theta": 7.0}}
+    assert imported(tmp_path, keys | {"auto_map": {"AutoModelForCausalLM": "own.LlamaForCausalLM"}}).rope_theta == 7
+    keys["auto_map"] = {"AutoModelForCausalLM": "own.LoopedLlama"}
+    with pytest.raises(InputError, match=r"own\.LoopedLlama"):
+        imported(tmp_path, keys)
+    assert imported(tmp_path, keys, ignore=["auto_map"]).rope_theta == 7
+
+
 def test_the_keys_that_gpt2_medium_has_from_older_libraries_are_harmless(tmp_path):
     gpt2 = {"model_type": "gpt2", "n_embd": 64, "n_layer": 4, "n_head": 4, "vocab_size": 100}
     older = {"n_ctx": 1024, "n_special": 0, "predict_special_tokens": True}
