@@ -22,6 +22,8 @@ _SHARES = {
 }
 _LETTER = rf"[^\W{UNSPACED}]"
 _UNIT = re.compile(rf"([{UNSPACED}])|({_LETTER}+(?:(?![{UNSPACED}])[{MARKS}]{_LETTER}*)*)")
+# Markdown's underscores close or open a phrase. Those inside a name, and those that stand for a blank, stay.
+_EMPHASIS = re.compile(rf"""_(?<=[^\s_]_)_?(?!{_LETTER})|_(?<!{_LETTER}_)_?(?=[^\W_]|["'“‘(\[*])""")
 _MULTIPLIER = 0x9E3779B97F4A7C15
 _INVERSE = pow(_MULTIPLIER, -1, 2**64)
 
@@ -30,6 +32,7 @@ class Runs:
     """The runs of one text. Running sums give the hash of any of them at once."""
 
     def __init__(self, text: str) -> None:
+        text = _EMPHASIS.sub("", text.replace("\N{SOFT HYPHEN}", "").replace("\N{WORD JOINER}", ""))
         if text.isascii():
             hashes = word_hashes(words_in(text))
             shares = np.full(len(hashes), WORD)

@@ -13,6 +13,7 @@ import pytest
 from executor import InputError
 from steps import Source, Task, decontaminate_step, dedup_step, filter_step, map_step, standard_task
 from steps.data.curation.minhash import Bands
+from steps.data.curation.runs import Runs
 from steps.data.curation.words import ngram_hashes, word_hashes, words_in
 from tests.support.corpus import documents, expected_ids, ids_in, packed, write_tokenizer
 
@@ -316,3 +317,17 @@ def test_a_shard_is_not_sent_the_names_of_all_files(make, monkeypatch):
         Path(f"{number}.txt").write_text("text")
     for step in (filter_step("a", "*.txt", keep=len), map_step("b", "*.txt", dict), dedup_step("c", "*.txt")):
         assert counts_in(make(step))["read"] == 20
+
+
+@pytest.mark.parametrize(
+    ("page", "question", "same"),
+    [
+        ('_Which_ gas is __not "noble"?__ Say _(one)_ name', 'Which gas is not "noble"? Say (one) name', True),
+        ("Which gas does photo\u00adsynthesis give off", "Which gas does photosynthesis give off", True),
+        ("哪种气体_不是_稀有气体", "哪种气体不是稀有气体", True),
+        ("call snake_case with one value", "call snake case with one value", False),
+        ("The cup fell as _ was wet", "The cup fell as was wet", False),
+    ],
+)
+def test_emphasis_and_soft_hyphens_do_not_hide_a_question(page, question, same):
+    assert (Runs(page).hashes(3).tolist() == Runs(question).hashes(3).tolist()) == same
