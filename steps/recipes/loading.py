@@ -75,7 +75,10 @@ def _load(file: str, given: dict[str, Any]) -> tuple[str, list[Key]]:
             each.status, each.note = "no effect", "for FlagScale's launcher, and for keys that refer to it"
             each.value = "(hidden)" if ".envs." in each.key else each.value
             if _is_misplaced(each, used):
-                each.status, each.note = "refused", "nothing refers to it here; move it to system, model or data"
+                raise InputError(
+                    f"{file}: {each.key} is a key of Megatron's, and has no effect there since nothing refers to it; "
+                    "move it to system, model or data"
+                )
         elif parent := next(filter(_is_argument, each.key.split(".")[:-1]), None):
             raise InputError(
                 f"{file}: {parent} takes a value, and has the key {each.name} indented under it; "

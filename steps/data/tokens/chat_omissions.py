@@ -17,6 +17,12 @@ _REMEDY = "use a template that prints it, as in Chat(template=...), or change th
 
 def require_reply(message: Message, turn: int, printed: str) -> None:
     """Check that all that the assistant wrote in `message` is in `printed`, which is the text to be scored."""
+    answer = _LEADING_REASONING.sub("", message["content"]).strip()
+    if "</think>" in answer and answer not in printed:
+        raise InputError(
+            f"the chat template takes a </think> in the text of message {turn + 1} ({answer!r:.60}) for the end of its "
+            'reasoning, and rewrites it; give the reasoning as "reasoning_content", which is "" if there is none'
+        )
     calls = [function_of(call) for call in message.get("tool_calls", [])]
     parts = {
         "reasoning": list(_leaves(reasoning_of(message))),
@@ -27,12 +33,6 @@ def require_reply(message: Message, turn: int, printed: str) -> None:
         for text in texts:
             if not _has_words(printed, text):
                 raise _left_out(f"the {kind} of message {turn + 1} ({text!r:.60})")
-    answer = _LEADING_REASONING.sub("", message["content"]).strip()
-    if "</think>" in answer and answer not in printed:
-        raise InputError(
-            f"the chat template takes a </think> in the text of message {turn + 1} ({answer!r:.60}) for the end of its "
-            'reasoning, and rewrites it; give the reasoning as "reasoning_content", which is "" if there is none'
-        )
     for name, times in Counter(str(call["name"]) for call in calls if call.get("name")).items():
         if printed.count(name) < times:
             raise _left_out(f"a call of {name!r} in message {turn + 1}")
