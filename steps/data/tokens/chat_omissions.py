@@ -11,11 +11,18 @@ from steps.data.tokens.tool_calls import function_of
 from steps.formats.tokens.chat_template import ChatTemplate, Message, RefusedByTemplate, reasoning_of
 
 _TAG = re.compile(r"</?\|?\w+\|?>|\[/?THINK\]")  # A template may replace the tags around reasoning with its own.
+_LEADING_REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 _REMEDY = "use a template that prints it, as in Chat(template=...), or change the records with map_step"
 
 
 def require_reply(message: Message, turn: int, printed: str) -> None:
     """Check that all that the assistant wrote in `message` is in `printed`, which is the text to be scored."""
+    answer = _LEADING_REASONING.sub("", message["content"]).strip()
+    if "</think>" in answer and answer not in printed:
+        raise InputError(
+            f"the chat template takes a </think> in the text of message {turn + 1} ({answer!r:.60}) for the end of its "
+            'reasoning, and rewrites it; give the reasoning as "reasoning_content", which is "" if there is none'
+        )
     calls = [function_of(call) for call in message.get("tool_calls", [])]
     parts = {
         "reasoning": list(_leaves(reasoning_of(message))),
