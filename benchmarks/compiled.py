@@ -9,11 +9,13 @@ from dataclasses import replace
 from experiments.aquila_3b import MODEL as AQUILA_3B
 from experiments.exp4021 import FULL
 from infra.table import columns
-from steps import Latent, MeshConfig, ModelConfig, TrainConfig
+from steps import Latent, MeshConfig, ModelConfig
+from steps.config.resolved_run import UpdateRule
 from steps.planner import Estimate, find_hardware
 from steps.planner.hardware import GIB
 from steps.planner.run_layout import describe_layout, training_layout
 from steps.training.compiling import compile_elsewhere
+from steps.training.config import update_rule_of
 
 LLAMA_8B = ModelConfig(
     vocab_size=128256,
@@ -68,11 +70,11 @@ CASES = {  # A model, the devices, the micro-batch, the recomputation, and the m
 }
 
 
-def planned(case: str, hardware: str) -> tuple[TrainConfig, Estimate]:
+def planned(case: str, hardware: str) -> tuple[UpdateRule, Estimate]:
     model, devices, micro_batch, remat, mesh = CASES[case]
     settings = replace(FULL.trainer, micro_batch_size=micro_batch, remat=remat, mesh=MeshConfig(**mesh))
-    config = replace(FULL, model=model, steps=1, trainer=settings)
-    return config, training_layout(config, find_hardware(hardware), devices)
+    rule = update_rule_of(replace(FULL, model=model, steps=1, trainer=settings))
+    return rule, training_layout(rule, find_hardware(hardware), devices)
 
 
 def main() -> None:
@@ -82,8 +84,8 @@ def main() -> None:
     arguments = parser.parse_args()
     rows = [("", "devices", "layout", "planned GiB", "compiled GiB", "error", "kernels")]
     for case in arguments.cases or CASES:
-        config, estimate = planned(case, arguments.hardware)
-        found, expected = compile_elsewhere(config, estimate), estimate.peak_bytes / GIB
+        rule, estimate = planned(case, arguments.hardware)
+        found, expected = compile_elsewhere(rule, estimate), estimate.peak_bytes / GIB
         row = case, str(estimate.layout.devices), describe_layout(estimate), f"{expected:.1f}"
         if gib := found.get("compiled_memory_gib"):
             rows.append((*row, f"{gib:.1f}", f"{expected / gib - 1:+.0%}", ", ".join(found["kernels"])))

@@ -19,6 +19,7 @@ from steps.core.calibration import calibrate
 from steps.core.mesh.hosts import start_jax
 from steps.core.update.trainer import Trainer
 from steps.planner import estimate
+from steps.training.config import update_rule_of
 
 BASE = ModelConfig(vocab_size=8192, hidden_dim=512, intermediate_dim=1792, num_layers=2, num_heads=8, max_seq_len=512)
 NARROW = replace(BASE, vocab_size=2048, hidden_dim=256, intermediate_dim=768, num_heads=4, max_seq_len=256)
@@ -48,7 +49,7 @@ def main(timed: bool) -> None:
         config = TrainConfig(
             model=model, data=Mixture(components={}), steps=1, batch_size=size, trainer=TrainerConfig(**settings)
         )
-        trainer = Trainer(config, jax.devices()[: 4 if "mesh" in settings else 1])
+        trainer = Trainer(update_rule_of(config), jax.devices()[: 4 if "mesh" in settings else 1])
         ids = np.random.default_rng(0).integers(1, model.vocab_size, (size, model.max_seq_len + 1))
         batch = trainer.model.place(to_batch(list(ids), model.max_seq_len, [0] * size), size)
         step = trainer.step.lower(trainer.abstract_state, batch, np.float32(0)).compile()

@@ -21,7 +21,9 @@ from tokenizers import Tokenizer
 
 from infra.table import columns
 from steps import Component, Mixture
-from steps.core.batches.reading import Cut, TrainingData
+from steps.config.resolved_run import RunData
+from steps.config.run_length import Inherited, RunLength, Windowing
+from steps.core.batches.reading import TrainingData
 
 PREPARE = """
 from executor import executor_main
@@ -70,9 +72,8 @@ def with_library(corpus: Path, tokenizer: Path, method: str) -> float:
 
 def first_batch_seconds(cache: Path, step: int) -> float:
     mixture = Mixture(components={name: Component(tokens=str(cache)) for name in "abc"})
-    return min(
-        timeit.repeat(lambda: TrainingData(mixture, Cut(4096), 512, 0).batch([step], range(512)), number=1, repeat=20)
-    )
+    data = RunData(mixture, RunLength(1, 512, None, Windowing(4096), Inherited()), seed=0)
+    return min(timeit.repeat(lambda: TrainingData(data).batch([step], range(512)), number=1, repeat=20))
 
 
 def main(folder: Path, rounds: int) -> None:

@@ -4,16 +4,15 @@ from steps.analysis.compare import compare_step
 from steps.analysis.layout_search import layout_search_step, micro_batch_search_step
 from steps.analysis.magnitudes import scales_step
 from steps.analysis.stored_runs import Run, load_runs
-from steps.compatibility import attach_released_methods
 from steps.config.batch_ramp import BatchRamp
+from steps.config.loop_settings import CheckpointConfig, EvalConfig, TrainerConfig
 from steps.config.megatron_schedule import MegatronSchedule
 from steps.config.mesh import MeshConfig
 from steps.config.mixture import Component, Mixture, Portion
 from steps.config.model.architecture import Latent
 from steps.config.model.positions import LinearScaling, Llama3Scaling, RelativePositions, YarnScaling
-from steps.config.model.settings import ModelConfig, OwnBlocks
+from steps.config.model.settings import ModelConfig
 from steps.config.optimizer import AdamConfig, MuonConfig, OptimizerConfig, WeightDecayRamp
-from steps.config.run import CheckpointConfig, EvalConfig, TrainConfig, TrainerConfig
 from steps.config.tracker_protocol import TrackedRun
 from steps.data.curation.decontaminate import decontaminate_step
 from steps.data.curation.dedup import dedup_step
@@ -39,9 +38,10 @@ from steps.studies.scaling.rules import ScalingRules, scale_config
 from steps.studies.sweep import grid, seeded_steps
 from steps.training.branch_step import branch_step
 from steps.training.changes import with_changes
-from steps.training.own_code.measuring import measure_own_blocks
+from steps.training.config import TrainConfig
 from steps.training.trackers import TensorBoardConfig, WandbConfig
-from steps.training.train_step import join_gang, train_step
+from steps.training.train_step import train_step
+from steps.training.worker import join_gang
 from steps.weights.export import export_step
 from steps.weights.fetch import fetch_model_step, huggingface_config
 
@@ -114,6 +114,3 @@ __all__ = [
     "train_step",
     "with_changes",
 ]
-
-attach_released_methods()
-OwnBlocks.measure = measure_own_blocks

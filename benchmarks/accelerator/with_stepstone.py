@@ -13,6 +13,7 @@ from steps.core.kernels.kernel_set import KernelSet
 from steps.core.mesh.hosts import use_most_gpu_memory
 from steps.core.model.block_trace import kernel_uses
 from steps.core.update.trainer import Trainer
+from steps.training.config import update_rule_of
 
 use_most_gpu_memory()
 shape, device = Shape(**json.loads(sys.argv[1])), jax.devices()[0]
@@ -43,7 +44,7 @@ config = TrainConfig(
     optimizer=AdamConfig(learning_rate=1e-4, lr_schedule="constant", warmup=0),
     trainer=TrainerConfig(micro_batch_size=shape.batch, remat=False),
 )
-trainer = Trainer(config, [device])
+trainer = Trainer(update_rule_of(config), [device])
 passed = trainer.model.transformer.kernels.fused
 print(f"{model.parameters:,} parameters on {device.device_kind}; kernels that passed: {', '.join(passed) or 'none'}")
 state, seconds, losses = trainer.initial_state(), [], []
@@ -55,7 +56,7 @@ for step, rows in enumerate(batches(shape), 1):
     losses.append(float(metrics.losses.cross_entropy))
 found = {"seconds": seconds[WARMUP:], "losses": losses}
 if peak := trainer.peak_flops_per_second:
-    found["seconds_at_peak"] = 3 * model.flops_per_token * config.batch_tokens / peak
+    found["seconds_at_peak"] = 3 * model.flops_per_token * trainer.rule.length.batch_tokens / peak
 wanted = KernelSet.all_for(device.platform)
 if {use.kernel(wanted, "bfloat16") for use in kernel_uses(model)} & wanted.fused - passed:
     found["problem"] = "a kernel failed its check"

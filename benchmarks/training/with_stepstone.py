@@ -13,6 +13,7 @@ import numpy as np
 from infra import ResourceConfig
 from steps import AdamConfig, Component, Mixture, ModelConfig, TrainConfig
 from steps.core.mesh.hosts import start_jax
+from steps.training.config import resolve
 
 
 def model_of(shape: SimpleNamespace) -> ModelConfig:
@@ -48,7 +49,7 @@ def main() -> None:
             output_path=f"{folder}/run",
         )
         ends = []
-        train(config, Control(progress=lambda step, row: ends.append(time.perf_counter())))
+        train(resolve(config), Control(progress=lambda step, row: ends.append(time.perf_counter())))
     print(json.dumps([after - before for before, after in itertools.pairwise(ends[shape.warmup - 1 : -1])]))
 
 

@@ -9,8 +9,8 @@ from executor.planning.costs import Hours, hours_spent
 from executor.planning.entry import Entry
 from executor.planning.plan import Plan
 from executor.planning.searches import Placeholder, placeholders
-from executor.records.layout import SUMMARY_FILE
 from executor.records.state import Ending
+from infra.folder_names import SUMMARY_FILE
 from infra.storage import store_for
 from infra.table import printable
 from infra.units import format_hours, plural

@@ -8,9 +8,9 @@ import json
 import os
 from collections.abc import Mapping
 
-from executor.records.layout import DATASET_CARD_FILE
 from executor.records.outputs import links_in
 from executor.records.state import Former, Result, StepSpec
+from infra.folder_names import DATASET_CARD_FILE
 from infra.storage import read_each, store_for
 
 _LARGEST_SEARCHED_BYTES = 2**24

@@ -6,10 +6,7 @@ from typing import Any
 
 from infra import InputError
 from infra.errors import require_format
-
-META = ".stepstone"
-SUMMARY_FILE = "summary.txt"
-DATASET_CARD_FILE = ".huggingface.yaml"  # It tells the `datasets` library which files hold records.
+from infra.folder_names import META
 
 # A record may gain a field without a new format, if a reader that ignores the field and writes it back does no harm.
 # Readers of format 1 treated an unknown field in a state as damage, which is why states have their own format number.

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from executor import ExecutorStep, IdentityConfig, InputError, added_field, runtime_field, this_output_path
-from executor.records.layout import SUMMARY_FILE
 from infra.storage import store_for
 from infra.table import columns
 from infra.units import format_count, format_flops
@@ -20,6 +19,7 @@ from steps.analysis.like_results import like_results
 from steps.config.mixture import Mixture, Portion, label_of
 from steps.formats.common_scores import read_common_scores
 from steps.formats.run_result import HeldOutText, RunResult, require_result
+from steps.formats.summary_file import write_summary
 from steps.inference.tasks.step import is_task_step
 from steps.shipped import shipped_step
 from steps.training.checks.leaks import refusing_leaks_of
@@ -76,9 +76,11 @@ def _compare(config: CompareConfig) -> None:
     unigram, lead = _unigram_of(config, finished), _lead(arms, measure_of(finished))
     warnings = [*unequal_tokenizers(finished), *unequal_budgets(results), *_diverged_seeds(arms)]
     comparison = {"format": FORMAT, "runs": arms, "unigram": unigram, "lead": lead, "warnings": warnings}
-    summary = "\n".join([*_table(arms, unigram), "", *(f"WARNING: {each}." for each in warnings), *_verdict(lead), ""])
-    for name, text in (("comparison.json", json.dumps(comparison, indent=1)), (SUMMARY_FILE, summary)):
-        store_for(config.output_path).write(f"{config.output_path}/{name}", text.encode())
+    store_for(config.output_path).write(
+        f"{config.output_path}/comparison.json", json.dumps(comparison, indent=1).encode()
+    )
+    alerts = [f"WARNING: {each}." for each in warnings]
+    write_summary(config.output_path, [*_table(arms, unigram), "", *alerts, *_verdict(lead)])
 
 
 def _summarise_arm(results: list[RunResult]) -> Arm:
@@ -168,10 +170,11 @@ def _unigram_of(config: CompareConfig, finished: list[RunResult]) -> Arm:
 def _score_unigram(data: Mixture, steps: int, sets: list[Any], held_out: HeldOutText) -> Arm:
     import numpy as np
 
-    from steps.core.batches.reading import Cut, held_out_windows, scored_tokens
+    from steps.config.run_length import Windowing
+    from steps.core.batches.reading import held_out_windows, scored_tokens
     from steps.formats.tokens.token_reader import TokenCache
 
-    cut = Cut(held_out.seq_len, held_out.overlap)
+    cut = Windowing(held_out.seq_len, held_out.overlap)
     frequencies: Any = 0
     for name, share in data.shares(steps).items():
         cache = TokenCache(data.components[name].tokens)

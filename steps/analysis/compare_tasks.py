@@ -6,16 +6,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from executor import ExecutorStep, IdentityConfig, InputError, runtime_field, this_output_path, unwrap_versioned_value
-from executor.records.layout import SUMMARY_FILE
+from executor import ExecutorStep, IdentityConfig, InputError, runtime_field, this_output_path
 from infra.storage import store_for
 from infra.table import columns
 from steps.analysis.fairness import share_tokenizer, unequal_flops
 from steps.analysis.intervals import Variance, margin_of, total_variance
 from steps.formats.run_result import require_result
+from steps.formats.summary_file import write_summary
 from steps.formats.task_scores import TaskScores, read_task_scores, standard_error
 from steps.inference.tasks.step import HarnessTask
 from steps.shipped import shipped_step
+from steps.training.given_runs import config_of
 
 FORMAT = 1
 
@@ -39,7 +40,7 @@ def compare_tasks_step(name: str, groups: dict[str, list[ExecutorStep]], options
     for label, group in groups.items():
         for config in (step.config for step in group if step.config.scoring.model.is_of_step):
             runs.append(config.model)
-            training = unwrap_versioned_value(config.model.config)
+            training = config_of(config.model, "compare_step")
             flops[label].append(training.spent_by(config.at or training.steps)[1])
     # Version 1 took a higher value of a harness's metric for the better one, unless it knew the metric's name.
     version = 2 if any(isinstance(task, HarnessTask) for task in first.config.tasks.values()) else 1
@@ -65,8 +66,9 @@ def _compare(config: CompareTasksConfig) -> None:
             warnings.append(f"the items or examples of {task} differ between the steps, so it is left out")
     summary = [*_table(tasks, list(scored)), "", *(f"WARNING: {warning}." for warning in warnings), *_legend(scored)]
     comparison = {"format": FORMAT, "tasks": tasks, "warnings": warnings}
-    for name, text in (("comparison.json", json.dumps(comparison, indent=1)), (SUMMARY_FILE, "\n".join(summary))):
-        store_for(config.output_path).write(f"{config.output_path}/{name}", f"{text}\n".encode())
+    text = json.dumps(comparison, indent=1)
+    store_for(config.output_path).write(f"{config.output_path}/comparison.json", f"{text}\n".encode())
+    write_summary(config.output_path, summary)
 
 
 def _compare_metric(arms: Arms, metric: str) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from executor import ExecutorStep, Hooks, IdentityConfig, runtime_field, this_output_path
-from executor.records.layout import SUMMARY_FILE
 from infra.storage import store_for
 from infra.table import columns
 from infra.units import format_seconds
+from steps.formats.summary_file import write_summary
 from steps.planner import Estimate, Hardware, Job, Layout, largest_micro_batch, rank_layouts
 from steps.planner.hardware import GIB
 from steps.shipped import OPTIONS, shipped_step
@@ -103,5 +103,5 @@ def _search(config: SearchConfig) -> None:
         title, found = "Layouts", rank_layouts(job, hardware, config.devices, margin_bytes=margin, **config.fixed)
     plans, store = [each.as_json() for each in found], store_for(config.output_path)
     store.write(f"{config.output_path}/plans.json", json.dumps({"format": FORMAT, "plans": plans}, indent=1).encode())
-    lines = [f"{title} on {config.devices} × {hardware.name} (estimates):", *plans_table(plans[:10]), ""]
-    store.write(f"{config.output_path}/{SUMMARY_FILE}", "\n".join(lines).encode())
+    lines = [f"{title} on {config.devices} × {hardware.name} (estimates):", *plans_table(plans[:10])]
+    write_summary(config.output_path, lines)

@@ -69,7 +69,7 @@ def _with_common_scores(results: Sequence[RunResult], scores: Sequence[CommonSco
                     f"{first:,.0f} bytes but {_name(result)} {size:,.0f}; hold out conversations that fit into every "
                     "run's max_seq_len, or compare the runs with task_step"
                 )
-        only_average = "eval_ema/loss" in result.metrics and "eval/loss" not in result.metrics
+        only_average = result.judged_by == "eval_ema"
         metrics = {name: value for name, value in common.metrics.items() if not only_average or "eval_ema/" in name}
         # The text is the same for all, so these are equal wherever a token stands for the same amount of it.
         held_out = HeldOutText({name: f"{count} tokens" for name, count in common.tokens.items()}, None, 0, 0)

@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from executor import ExecutorStep, Hooks, IdentityConfig, InputError, runtime_field, this_output_path
-from executor.records.layout import SUMMARY_FILE
 from infra import ResourceConfig
 from infra.storage import store_for
 from infra.table import columns
+from steps.config.loop_settings import EvalConfig
 from steps.config.optimizer import AdamConfig
-from steps.config.run import EvalConfig, TrainConfig
+from steps.formats.summary_file import write_summary
 from steps.shipped import shipped_step
 from steps.training.chat_runs import training_version
+from steps.training.config import TrainConfig, resolve
+from steps.training.given_runs import plain_config
 from steps.training.train_step import train_step
 
 FORMAT = 1
@@ -45,7 +47,7 @@ def scales_step(name: str, configs: Mapping[str, TrainConfig], **options: Any) -
         return replace(config, data=data, steps=config.inherited_steps + 1, optimizer=AdamConfig(), eval=EvalConfig())
 
     work = ScalesConfig({label: first_step_of(each) for label, each in configs.items()})
-    version = max(map(training_version, work.configs.values()))
+    version = max(training_version(plain_config(each, "scales_step")) for each in work.configs.values())
     return shipped_step(
         name, _measure, work, options, version=version, hooks=Hooks(check_config=ScalesConfig.check_config)
     )
@@ -57,14 +59,15 @@ def _measure(config: ScalesConfig) -> None:
     start_jax(ResourceConfig())
     from steps.core.probe import measure_magnitudes
 
-    scales = {label: measure_magnitudes(each) for label, each in sorted(config.configs.items())}
+    runs = {label: resolve(each) for label, each in sorted(config.configs.items())}
+    scales = {label: measure_magnitudes(run.update, run.data, run.start) for label, run in runs.items()}
     files = {
         "scales.json": json.dumps({"format": FORMAT, "scales": scales}, indent=1),
         "scales.plotly.json": json.dumps(_figure(scales)),
-        SUMMARY_FILE: "\n".join([*_table(scales), ""]),
     }
     for name, text in files.items():
         store_for(config.output_path).write(f"{config.output_path}/{name}", text.encode())
+    write_summary(config.output_path, _table(scales))
 
 
 def _table(scales: dict[str, Any]) -> list[str]:

@@ -21,9 +21,10 @@ from infra.fields import ADDED
 from infra.storage import read_each, store_for
 from steps.config.model.settings import ModelConfig
 from steps.config.optimizer import OptimizerConfig
+from steps.formats.metrics_file import read_rows
 from steps.formats.run_result import read_result
+from steps.training.model_source import is_stored_run
 
-_FIELDS_OF_A_RUN = {"model", "data", "optimizer", "trainer", "steps", "batch_size"}
 _BASES_OF_OWN_CLASSES = {"model": ModelConfig, "optimizer": OptimizerConfig}
 _SEQUENCES = {"list": list, "tuple": tuple}
 
@@ -69,7 +70,7 @@ def load_runs(prefix: str | os.PathLike | None = None, pattern: str | None = Non
     names = inventory.recorded_names()  # A step that was renamed keeps its folder, and its state has the old name.
     matches = {step.path for step in inventory.matching(pattern)}
     matches |= {step.path for step in inventory.steps if re.search(pattern or "", names.get(step.key, step.key))}
-    steps = {step.path: step for step in inventory.steps if step.path in matches and _is_run(step.state.spec)}
+    steps = {step.path: step for step in inventory.steps if step.path in matches and is_stored_run(step.state.spec)}
     drift = stored_drift(inventory)
     runs = read_each(lambda path: _read_run(steps[path], names.get(steps[path].key)), steps)
     for path, run in runs.items():
@@ -77,19 +78,12 @@ def load_runs(prefix: str | os.PathLike | None = None, pattern: str | None = Non
     return sorted(runs.values(), key=lambda run: run.name)
 
 
-def _is_run(spec: StepSpec | None) -> bool:
-    return spec is not None and spec.identity.keys() >= _FIELDS_OF_A_RUN
-
-
 def _read_run(step: Stored, name: str | None) -> Run:
     assert step.state.spec
-    store, url, result = store_for(step.path), f"{step.path}/metrics.jsonl", None
+    result = None
     if step.state.result and read_result(step.path):  # That reports a damaged file.
-        result = json.loads(store.read(f"{step.path}/result.json") or b"")
-    try:
-        metrics = [json.loads(line) for line in (store.read(url) or b"").splitlines()]
-    except ValueError:
-        raise InputError(f"{url} is damaged; restore it, or leave that run out with pattern=") from None
+        result = json.loads(store_for(step.path).read(f"{step.path}/result.json") or b"")
+    metrics = read_rows(step.path)
     prefix = step.path.removesuffix(f"/{step.state.key or step.key}")
     config = _config_of(step.state.spec, prefix, step.path)
     return Run(

@@ -12,7 +12,7 @@ from infra import InputError, ResourceConfig, machine
 from infra.errors import require_number
 from steps.analysis.layout_search import plans_table
 from steps.command.base import Command, Report, show_lines
-from steps.command.planned_job import job_to_plan, read_model, run_to_compile
+from steps.command.planned_job import job_to_plan, read_model, rule_to_compile
 from steps.planner import find_hardware, rank_layouts
 from steps.planner.hardware import GIB
 from steps.planner.layout import RECOMPUTE, RUNTIMES, SHARDING
@@ -45,7 +45,7 @@ def plan(arguments: argparse.Namespace, report: Report) -> int:
     if not arguments.compile:
         return OK
     show_lines(arguments, ["Compiling the first, which may take minutes."])
-    plans[0] |= (compiled := compile_elsewhere(run_to_compile(described, job, arguments.trust_code), found[0]))
+    plans[0] |= (compiled := compile_elsewhere(rule_to_compile(described, job, arguments.trust_code), found[0]))
     show_lines(arguments, [f"  compiled: {summarise_compiled(compiled, found[0])}"])
     return FAILED if "compiler_error" in compiled else OK
 

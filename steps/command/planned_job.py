@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from executor import unwrap_versioned_value
 from infra import InputError
@@ -15,12 +15,14 @@ from infra.text import read_text
 from infra.typed_json import parse_object
 from steps.config.mixture import Mixture
 from steps.config.model.settings import ModelConfig, model_from_json
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import UpdateRule
 from steps.formats.huggingface.model_families import nearest_model
 from steps.formats.own_model import read_own_model
 from steps.formats.run_result import RunResult, require_result
 from steps.planner import Hardware, Job, Shape
 from steps.planner.run_layout import job_of
+from steps.training.config import TrainConfig, update_rule_of
+from steps.training.model_source import training_config
 from steps.training.own_code.trained_model import RunModel
 
 _LAYOUT_KEYS = "parallel|micro.batch|recompute"
@@ -80,18 +82,19 @@ def job_to_plan(arguments: argparse.Namespace, described: Described, kinds: list
     return Job(**settings)
 
 
-def run_to_compile(described: Described, job: Job, trust_code: bool) -> TrainConfig:
+def rule_to_compile(described: Described, job: Job, trust_code: bool) -> UpdateRule:
     """Without a run to take it from, the optimizer is Adam."""
     sizes: dict[str, Any] = {"num_layers": job.shape.layers, "max_seq_len": job.seq_len}
-    model: Any = replace(described.model, **sizes)
+    model = replace(described.model, **sizes)
     model.check_config()
-    if described.code_folder:
-        model = _StoredModel(described.code_folder, trust_code, sizes)
     run = described.run or TrainConfig(model=model, data=Mixture(components={}), steps=1, batch_size=1)
     compute = _TYPE_OF_SIZE[job.compute_bytes]
     mp = f"params={_TYPE_OF_SIZE[job.weight_bytes]},compute={compute},output={compute}"
-    keeps_precision = described.run and job_of(run).compute_bytes == job.compute_bytes
-    return replace(run, model=model, batch_size=job.global_batch, mp=run.mp if keeps_precision else mp)
+    keeps_precision = described.run and job_of(update_rule_of(run)).compute_bytes == job.compute_bytes
+    rule = update_rule_of(replace(run, model=model, batch_size=job.global_batch, mp=run.mp if keeps_precision else mp))
+    if not described.code_folder:
+        return rule
+    return replace(rule, model=cast(ModelConfig, _StoredModel(described.code_folder, trust_code, sizes)))
 
 
 def read_model(place: str, overrides: list[str]) -> Described:
@@ -156,9 +159,10 @@ def _from_python(module: str, name: str) -> Described:
         found = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise InputError(f"cannot find {module}:{name} ({error}); check the name") from None
-    found = unwrap_versioned_value(getattr(found, "config", found))
-    if isinstance(found, TrainConfig):
-        return Described(found.model, {**vars(job_of(found)), "steps": found.steps or None, "runtime": None}, found)
+    if run := training_config(found):
+        job = job_of(update_rule_of(run))
+        return Described(run.model, {**vars(job), "steps": run.steps or None, "runtime": None}, run)
+    found = unwrap_versioned_value(found)
     if not isinstance(found, ModelConfig):
         raise InputError(f"{module}:{name} must be a ModelConfig, a TrainConfig or a training step, not {found!r}")
     return Described(found, {"seq_len": found.max_seq_len})

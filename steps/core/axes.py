@@ -22,8 +22,6 @@ from infra.errors import require_choice
 from steps.config.mesh import MeshShape
 from steps.config.model.settings import ModelConfig
 
-__all__ = ["Param", "param"]
-
 Role = Literal["matrix", "router", "output", "embedding", "positions", "gain", "bias", "state"]
 
 MESH_AXES = MeshShape._fields
@@ -101,7 +99,7 @@ def initialise(params: PyTree, key: Array, model: ModelConfig, padded_vocab: int
 
     def draw(path: Any, declared: Param) -> Array:
         if declared.role in ("gain", "bias", "state"):
-            values = jnp.full(declared.shape, float(declared.role == "gain" and not model.stock.zero_centered_gains))
+            values = jnp.full(declared.shape, float(declared.role == "gain" and not model.zero_centered_gains))
         else:
             own_key = jax.random.fold_in(key, np.uint32(zlib.crc32(name_of(path).encode())))
             if model.unit_scale:

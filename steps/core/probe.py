@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import Array
 
 from steps.config.mesh import MeshConfig
-from steps.config.run import TrainConfig
-from steps.core.batches.reading import Cut, TrainingData
+from steps.config.precision import Precision
+from steps.config.resolved_run import LayoutRequest, RunData, Start, UpdateRule
+from steps.core.batches.reading import TrainingData
 from steps.core.loop.starting_point import starting_point
 from steps.core.update.trainer import Trainer
 
@@ -21,11 +22,11 @@ _SMALLEST_NORMAL = float(np.finfo(np.float16).tiny)
 Magnitudes = dict[str, dict[str, dict[str, float]]]
 
 
-def measure_magnitudes(config: TrainConfig) -> Magnitudes:
+def measure_magnitudes(rule: UpdateRule, run_data: RunData, start: Start) -> Magnitudes:
     """Return each tensor's root mean square, and the share of its nonzero values below float16's normal range.
 
     The result is keyed by kind of tensor and then by place in the model. Everything is measured in float32 on one
-    device, so that small values are not lost, and with the config's loss scale if that is fixed.
+    device, so that small values are not lost, and with the run's loss scale if that is fixed.
     """
     sums: dict[str, dict[str, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(4)))
 
@@ -45,17 +46,17 @@ def measure_magnitudes(config: TrainConfig) -> Magnitudes:
         identity.defvjp(forward, backward)
         return identity(x, layer)
 
-    settings = replace(config.trainer, mesh=MeshConfig(), remat=False)
-    data = TrainingData(config.data, Cut.of(config), config.batch_size, config.seed, config.batch_ramp)
+    data, batch_size = TrainingData(run_data), rule.length.batch_size
+    layout = LayoutRequest(MeshConfig(), rule.layout.micro_batch_size, "none")
     trainer = Trainer(
-        replace(config, mp="float32", trainer=settings),
+        replace(rule, precision=Precision.parse("float32"), layout=layout),
         jax.local_devices()[:1],
         watch=watch,
         has_conversations=data.has_conversations,
     )
-    weights = starting_point(trainer, next(iter(data.caches.values()))).state.weights
-    batch = trainer.model.place(data.batch([1], range(config.batch_size)), config.batch_size)
-    scale = config.trainer.loss_scale if isinstance(config.trainer.loss_scale, int | float) else 1
+    weights = starting_point(start, trainer, next(iter(data.caches.values()))).state.weights
+    batch = trainer.model.place(data.batch([1], range(batch_size)), batch_size)
+    scale = rule.loss_scale if isinstance(rule.loss_scale, int | float) else 1
     _, gradients = jax.block_until_ready(jax.jit(trainer.gradients)(weights, batch, np.float32(scale)))
     jax.effects_barrier()
     for kind, tree in (("weights", weights), ("weight gradients", gradients)):

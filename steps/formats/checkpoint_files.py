@@ -19,6 +19,7 @@ from infra.checksums import checksum
 from infra.errors import require_format
 from infra.storage import store_for
 from infra.storage.schemes import is_remote
+from steps.formats.metrics_file import metrics_url, read_lines
 
 FORMAT = 2
 
@@ -108,9 +109,9 @@ def read_metrics(folder: str, listed: dict[str, Any]) -> bytes:
     """Read the metrics up to a checkpoint. They are a prefix of every later copy, and of the run's `metrics.jsonl`."""
     store, run = store_for(folder), _run_of(folder)
     if (wanted := listed.get("metrics")) is None:
-        return store.read(f"{folder}/metrics.jsonl") or b""
+        return read_lines(folder)
     copies = [f"{run}/saved_metrics/{name}" for name in store.children(f"{run}/saved_metrics").files]
-    for url in (*copies, f"{run}/metrics.jsonl"):
+    for url in (*copies, metrics_url(run)):
         if checksum(rows := (store.read(url) or b"")[: wanted["bytes"]]) == wanted["checksum"]:
             return rows
     raise DamagedCheckpoint(folder, "no copy of its metrics matches their checksum")

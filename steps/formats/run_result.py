@@ -9,21 +9,13 @@ from infra import InputError
 from infra.errors import require_format
 from infra.storage import store_for
 from steps.config.model.settings import ModelConfig, model_from_json
+from steps.config.run_length import TrainingSize
 from steps.formats.checkpoint_files import step_of
 from steps.formats.skipped_steps import SKIPPED, logged_too_many_skips
 
 FORMAT = 1
 
 Outcome = Literal["success", "diverged"]
-
-
-@dataclass(frozen=True)
-class TrainingSize:
-    parameters: int
-    tokens: int
-    steps: int
-    flops: int
-    flops_per_token: int
 
 
 @dataclass(frozen=True)
@@ -72,10 +64,14 @@ class RunResult:
         """The run's model with the stock block in place of any of its own."""
         return model_from_json(self.model_fields)
 
+    @property
+    def judged_by(self) -> str:
+        """The prefix of the scores by which the run is judged: those of its weights, or else those of their average."""
+        return "eval_ema" if "eval_ema/loss" in self.metrics and "eval/loss" not in self.metrics else "eval"
+
     def held_out_score(self, measure: str) -> float | None:
-        """Return the last "loss" or "bpb" of the weights or, if those were not evaluated, of their average."""
-        prefix = "eval" if "eval/loss" in self.metrics else "eval_ema"
-        return self.metrics.get(f"{prefix}/{measure}") if self.outcome == "success" else None
+        """Return the last "loss" or "bpb" by which the run is judged."""
+        return self.metrics.get(f"{self.judged_by}/{measure}") if self.outcome == "success" else None
 
     def with_scores(self, scores: dict[str, float], held_out: HeldOutText) -> "RunResult":
         """Return this result with the held-out scores of another evaluation in place of its own."""

@@ -1,6 +1,6 @@
 """How many steps a run with a loss scale may skip before it counts as diverged."""
 
-from infra.storage import store_for
+from steps.formats.metrics_file import read_lines
 
 SKIPPED = "optim/skipped_steps"
 MOST_SKIPPED_IN_A_ROW = 50
@@ -14,5 +14,5 @@ def most_skipped_steps(steps: int, *, is_dynamic: bool) -> int:
 
 def logged_too_many_skips(folder: str) -> bool:
     """Judge a finished run that did not count its skipped steps, by the rows that it logged."""
-    rows = store_for(folder).read(f"{folder}/metrics.jsonl") or b""
+    rows = read_lines(folder)
     return rows.count(b'"grad/norm": null') > most_skipped_steps(rows.count(b"\n"), is_dynamic=True)

@@ -16,6 +16,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from steps.formats.moved_modules import present_module
+
 # The references that a pickle can hold in place of an object. Each is a tuple that begins with its kind.
 MODULE, IMPORTER, TEXT = "module", "importer", "text"
 # The position of the id by which each of cloudpickle's functions would find and overwrite a class of this process.
@@ -57,7 +59,7 @@ class StoredCode(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if self._is_users(module):
             raise ModuleNotStored(f"the module {module} was not stored with it", name=module)
-        found = super().find_class(module, name)
+        found = super().find_class(present_module(module), name)
         if module.partition(".")[0] != "cloudpickle":
             return found
         if name in _TRACKING_ID:
@@ -91,7 +93,7 @@ class StoredCode(pickle.Unpickler):
     def _import_module(self, name: str, package: str | None = None) -> types.ModuleType:
         name = importlib.util.resolve_name(name, package)
         if not self._is_users(name):
-            return self._importlib if name == "importlib" else importlib.import_module(name)
+            return self._importlib if name == "importlib" else importlib.import_module(present_module(name))
         if name not in self._modules:
             raise ModuleNotStored(f"the module {name} was not stored with it", name=name)
         return self._modules[name]
@@ -101,7 +103,7 @@ class StoredCode(pickle.Unpickler):
     ) -> types.ModuleType:
         whole = importlib.util.resolve_name("." * level + name, globals["__package__"]) if level else name
         if not self._is_users(whole):
-            found = builtins.__import__(name, globals, locals, fromlist, level)
+            found = builtins.__import__(present_module(name), globals, locals, fromlist, level)
             return self._importlib if found is importlib else found
         module = self._import_module(whole)
         return module if fromlist else self._modules[whole.partition(".")[0]]

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from executor import ExecutorStep, IdentityConfig, InputError, current_attempt, runtime_field, this_output_path
-from executor.records.layout import SUMMARY_FILE
 from infra import ResourceConfig
 from infra.errors import require_format, require_int
 from infra.fields import ADDED
@@ -15,15 +14,16 @@ from infra.table import columns
 from steps.config.mesh import MeshConfig
 from steps.config.mixture import check_tokens
 from steps.config.precision import Precision
-from steps.config.run import TrainConfig
 from steps.formats.run_result import require_result
+from steps.formats.summary_file import write_summary
 from steps.formats.tokens.run_conversations import check_lengths_of
 from steps.shipped import shipped_step
 from steps.training.chat_runs import caches_to_cut, scoring_version
 from steps.training.checks.leaks import refusing_leaks_of
+from steps.training.config import TrainConfig
 from steps.training.given_runs import after_searches, config_of
 from steps.training.own_code.trained_model import RunModel
-from steps.training.train_step import join_gang
+from steps.training.worker import join_gang
 
 FORMAT = 1
 
@@ -101,14 +101,14 @@ def score_run(
     """Return the metrics of a run's final weights, and the tokens and bytes that were scored of each set."""
     current_attempt().doing("loading the model")
     join_gang(scoring.resources, compile_cache=scoring.compile_cache)
-    from steps.core.batches.reading import Cut
+    from steps.config.run_length import Windowing
     from steps.core.inference.finished_model import model_for_scoring, with_stored_weights
     from steps.core.loop.held_out import HeldOutSets
     from steps.formats.tokens.token_reader import check_caches
 
     result = require_result(run)
     settings = scoring.model.load(run)
-    held_out = HeldOutSets(sets, Cut(settings.max_seq_len, scoring.overlap), max_sequences)
+    held_out = HeldOutSets(sets, Windowing(settings.max_seq_len, scoring.overlap), max_sequences)
     check_caches(list(held_out.caches.values()), settings.vocab_size, result.tokenizer_digest)
     model = model_for_scoring(settings, Precision.parse(scoring.mp), scoring.mesh)
     current_attempt().doing("compiling and scoring")
@@ -135,6 +135,6 @@ def _evaluate(config: EvaluateConfig) -> None:
     import jax
 
     if jax.process_index() == 0:
-        summary = "\n".join(columns([(name, f"{value:.4f}") for name, value in metrics.items()]))
-        for name, text in ((SUMMARY_FILE, summary), ("evaluation.json", json.dumps({"format": FORMAT, **metrics}))):
-            store_for(config.output_path).write(f"{config.output_path}/{name}", f"{text}\n".encode())
+        text = json.dumps({"format": FORMAT, **metrics})
+        store_for(config.output_path).write(f"{config.output_path}/evaluation.json", f"{text}\n".encode())
+        write_summary(config.output_path, columns([(name, f"{value:.4f}") for name, value in metrics.items()]))

@@ -9,9 +9,9 @@ from executor.graph import Graph, Node
 from executor.planning.plan import Plan
 from executor.planning.selection import Selection
 from infra.errors import require_int, require_number, require_type
-from steps.config.run import TrainConfig
 from steps.data.tasks import Task
 from steps.inference.model_runner import Messages, ModelRunner, find_model, items_of
+from steps.training.model_source import model_source
 from steps.training.own_code.trained_model import RunModel
 
 
@@ -61,7 +61,7 @@ def load_model(
     place = choose_prefix(prefix)
     if isinstance(run, ExecutorStep):
         node = _finished_node(run, place)
-        declared = node.config.model if isinstance(node.config, TrainConfig) else None
+        declared = node.config.model if model_source(node.step).kind == "run" else None
         return LoadedModel(node.path, RunModel.of(declared, trust_code))
     if not isinstance(run, str | os.PathLike):
         raise InputError(f"load_model takes one run, step, folder or name, not {run!r:.80}")

@@ -2,11 +2,11 @@
 
 import math
 
+from steps.config.model.architecture import Matrix
 from steps.planner.hardware import Hardware
 from steps.planner.kernel_sizes import GPU_EXPERT_TILE, attention_block
 from steps.planner.layout import Job, Layout, Share, share_of
 from steps.planner.memory import jax_saved, layer_weights
-from steps.planner.shape import Matrix
 
 Passes = tuple[float, float]  # Seconds in the forward pass and in the backward pass.
 

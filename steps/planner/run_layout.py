@@ -2,17 +2,21 @@
 
 import functools
 import math
+from collections.abc import Callable, Iterator
+from typing import Generic, NamedTuple, TypeVar
 
 from infra import InputError, ResourceConfig
 from steps.config.mesh import MeshConfig, MeshShape
 from steps.config.model.settings import ModelConfig
 from steps.config.precision import Precision
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import LayoutRequest, UpdateRule
 from steps.planner.estimate import ALLOCATED_SHARE, Estimate
 from steps.planner.hardware import Hardware, find_hardware
 from steps.planner.layout import Job, share_of
 from steps.planner.search import divisors, estimate_all
 from steps.planner.shape import Shape
+
+T = TypeVar("T")
 
 _BYTES_OF = {"float32": 4, "bfloat16": 2, "float16": 2}
 _MOST_SEQUENCES_SCORED_AT_ONCE = 8  # The limit is per device.
@@ -25,23 +29,21 @@ _MOST_TOKENS_ON_CPU = 2**12
 _GUESSED_EXCESS = 1.25  # How much of a device's memory a step is taken to need if the compiler refuses it.
 
 
-def job_of(config: TrainConfig) -> Job:
-    precision = Precision.parse(config.mp)
+def job_of(rule: UpdateRule) -> Job:
     return Job(
-        shape=Shape.of(config.model),
-        seq_len=config.model.max_seq_len,
-        global_batch=config.batch_size,
-        steps=config.steps - config.inherited_steps,
-        compute_bytes=_BYTES_OF[precision.compute],
-        vocab_multiple=config.trainer.mesh.vocab_multiple,
-        weight_bytes=_BYTES_OF[precision.params],
-        has_average=config.trainer.ema_beta is not None,
+        shape=Shape.of(rule.model),
+        seq_len=rule.model.max_seq_len,
+        global_batch=rule.length.batch_size,
+        steps=rule.length.own_steps,
+        compute_bytes=_BYTES_OF[rule.precision.compute],
+        vocab_multiple=rule.layout.mesh.vocab_multiple,
+        weight_bytes=_BYTES_OF[rule.precision.params],
+        has_average=rule.ema_beta is not None,
     )
 
 
-def training_layout(config: TrainConfig, hardware: Hardware, devices: int) -> Estimate:
-    settings = config.trainer
-    return choose_layout(job_of(config), hardware, devices, settings.mesh, settings.micro_batch_size, settings.remat)
+def training_layout(rule: UpdateRule, hardware: Hardware, devices: int) -> Estimate:
+    return choose_layout(job_of(rule), hardware, devices, rule.layout)
 
 
 def scoring_layout(
@@ -60,23 +62,39 @@ def scoring_layout(
         vocab_multiple=mesh.vocab_multiple,
         weight_bytes=_BYTES_OF[precision.params],
     )
-    return choose_layout(job, hardware, devices, mesh, None, None)
+    return choose_layout(job, hardware, devices, LayoutRequest(mesh))
 
 
-def has_room(hardware: Hardware, needed_bytes: float) -> bool:
-    return needed_bytes <= ALLOCATED_SHARE * hardware.memory_bytes
+class Trial(NamedTuple, Generic[T]):
+    """A layout for which a step was compiled."""
+
+    estimate: Estimate
+    compiled: T
+    needed_bytes: float  # This is infinite if the compiler refused the step for its size.
+    has_room: bool
+    leaner: Estimate | None  # The layout that is tried next.
 
 
-def leaner_layout(config: TrainConfig, tried: Estimate, needed_bytes: float) -> Estimate | None:
+def try_layouts(
+    request: LayoutRequest, first: Estimate, compile_for: Callable[[Estimate], tuple[T, float]]
+) -> Iterator[Trial[T]]:
+    """Compile ever leaner layouts, until one has room or none is left. `compile_for` also returns the bytes needed."""
+    estimate: Estimate | None = first
+    while estimate:
+        compiled, needed = compile_for(estimate)
+        has_room = needed <= ALLOCATED_SHARE * estimate.tightest.hardware.memory_bytes
+        leaner = None if has_room else leaner_layout(request, estimate, needed)
+        yield Trial(estimate, compiled, needed, has_room, leaner)
+        estimate = leaner
+
+
+def leaner_layout(request: LayoutRequest, tried: Estimate, needed_bytes: float) -> Estimate | None:
     """Return the layout to try after one that did not fit, if the run's settings allow a leaner one.
 
     What the compiler needed beyond the estimate is taken to shrink with the micro-batch, and no further.
-    `needed_bytes` is infinite if the compiler refused the step for its size.
     """
-    hardware, settings = tried.stages[0].hardware, config.trainer
-    allowed = _allowed(
-        tried.job, hardware, tried.layout.devices, settings.mesh, settings.micro_batch_size, settings.remat
-    )
+    hardware = tried.stages[0].hardware
+    allowed = _allowed(tried.job, hardware, tried.layout.devices, request)
     leaner = [each for each in allowed if each.peak_bytes < tried.peak_bytes]
     excess = (
         needed_bytes if math.isfinite(needed_bytes) else _GUESSED_EXCESS * hardware.memory_bytes
@@ -91,11 +109,9 @@ def leaner_layout(config: TrainConfig, tried: Estimate, needed_bytes: float) -> 
 
 
 @functools.lru_cache(256)
-def choose_layout(
-    job: Job, hardware: Hardware, devices: int, mesh: MeshConfig, micro_batch_size: int | None, remat: bool | str | None
-) -> Estimate:
+def choose_layout(job: Job, hardware: Hardware, devices: int, request: LayoutRequest) -> Estimate:
     """Return the fastest layout that fits with room to spare, or else the layout that takes the least memory."""
-    found = _allowed(job, hardware, devices, mesh, micro_batch_size, remat)
+    found = _allowed(job, hardware, devices, request)
     if roomy := [each for each in found if each.tightest.free_bytes >= _MEMORY_MARGIN * hardware.memory_bytes]:
         best = min(each.step_seconds for each in roomy)
         found = [
@@ -104,9 +120,8 @@ def choose_layout(
     return min(found, key=lambda each: each.peak_bytes)
 
 
-def _allowed(
-    job: Job, hardware: Hardware, devices: int, mesh: MeshConfig, micro_batch_size: int | None, remat: bool | str | None
-) -> list[Estimate]:
+def _allowed(job: Job, hardware: Hardware, devices: int, request: LayoutRequest) -> list[Estimate]:
+    mesh, micro_batch_size = request.mesh, request.micro_batch_size
     taken = math.prod(mesh.given.values())
     if not mesh.fits(devices):
         sizes = " × ".join(f"{axis}={size}" for axis, size in mesh.given.items())
@@ -114,8 +129,8 @@ def _allowed(
     fixed: dict[str, list] = {"tp": [mesh.tensor or 1], "ep": [mesh.expert or 1]} if mesh.given else {}
     if mesh.fsdp or mesh.data:
         fixed["fsdp"] = [mesh.fsdp or devices // taken]
-    if remat is not None:
-        fixed["recompute"] = [remat if isinstance(remat, str) else "full" if remat else "none"]
+    if request.recompute:
+        fixed["recompute"] = [request.recompute]
     if micro_batch_size:
         fixed["micro_batch"] = [micro_batch_size]
     elif hardware.kind == "cpu":

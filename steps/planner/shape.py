@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from steps.config.model.architecture import Architecture
 from steps.config.model.architecture import Latent as Latent
-from steps.config.model.architecture import Matrix as Matrix
 from steps.config.model.settings import ModelConfig, architecture_of, states_flops
 from steps.formats.huggingface.model_families import nearest_model
 

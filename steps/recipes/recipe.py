@@ -11,8 +11,8 @@ from infra.errors import require_choice
 from infra.storage import normalise, store_for
 from infra.storage.schemes import is_remote
 from steps.config.batch_ramp import sequences_by
+from steps.config.loop_settings import CheckpointConfig, EvalConfig, TrainerConfig
 from steps.config.mesh import MeshConfig
-from steps.config.run import CheckpointConfig, EvalConfig, TrainConfig, TrainerConfig
 from steps.inference.evaluate import evaluate_step
 from steps.recipes.data_keys import check_data_keys, data_of, pairs_of
 from steps.recipes.model_keys import model_of, shape_of, sizes_of
@@ -20,6 +20,7 @@ from steps.recipes.schedule_keys import batch_size_of, optimizer_of, ramp_of, st
 from steps.recipes.settings import Settings
 from steps.recipes.tokenizer_keys import RecipeTokenizer
 from steps.recipes.tracker_keys import trackers_of, uses_tensorboard
+from steps.training.config import TrainConfig
 from steps.training.train_step import train_step
 
 _SIGNS_OF_WEIGHTS = ("finetune", "exit_on_missing_checkpoint", "no_load_optim", "no_load_rng")

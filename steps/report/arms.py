@@ -11,7 +11,8 @@ from executor.identity.texts import decode
 from executor.records.layout import path_of
 from executor.records.state import StepSpec
 from infra import InputError
-from infra.storage import read_each, store_for
+from infra.storage import read_each
+from steps.formats.metrics_file import read_lines
 from steps.formats.run_result import read_result
 from steps.formats.tokens.cache_description import read_description
 from steps.report.curves import thin
@@ -29,18 +30,18 @@ def read_arms(prefix: str, steps: list[dict[str, Any]], specs: dict[str, StepSpe
     Runs that differ only in their seed share a `group`, and runs whose held-out scores compare share a `text`.
     """
     runs = [step for step in steps if step["key"] in specs and "flops" in step["work"].get("training", {})]
-    urls = [f"{path_of(prefix, step['key'])}/metrics.jsonl" for step in runs]
-    curves = read_each(lambda url: thin(store_for(url).read(url) or b"", _MOST_NUMBERS_ON_PAGE // len(runs)), urls)
+    folders = [path_of(prefix, step["key"]) for step in runs]
+    curves = read_each(lambda folder: thin(read_lines(folder), _MOST_NUMBERS_ON_PAGE // len(runs)), folders)
     configs = _differing_fields([specs[step["key"]].identity | specs[step["key"]].recorded for step in runs])
     groups: dict[Any, int] = {}
     texts: dict[Any, int] = {}
     arms, tokenizer_of = [], functools.cache(functools.partial(_tokenizer_of, prefix))
-    for step, label, url, config in zip(runs, _labels(runs), urls, configs, strict=True):
+    for step, label, folder, config in zip(runs, _labels(runs), folders, configs, strict=True):
         group = groups.setdefault((re.sub(r"-seed\d+$", "", step["name"]), *_without_seed(config).items()), len(groups))
         about = {"key": step["key"], "label": label, "state": step["state"], "group": group, "config": config}
         about["is_stale"] = bool(step["drift"] or step["stale_input"])
         tokenizer = next(filter(None, map(tokenizer_of, [step["key"], *_data_inputs(specs[step["key"]])])), None)
-        arms.append(about | {"size": step["work"]["training"], "tokenizer": tokenizer} | curves[url])
+        arms.append(about | {"size": step["work"]["training"], "tokenizer": tokenizer} | curves[folder])
         arms[-1]["text"] = texts.setdefault(_held_out_text(specs[step["key"]]), len(texts))
     return arms
 

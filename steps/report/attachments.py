@@ -4,8 +4,8 @@ import base64
 import json
 from typing import Any, NamedTuple
 
-from executor.records.layout import SUMMARY_FILE
 from executor.upkeep.inventory import Stored
+from infra.folder_names import SUMMARY_FILE
 from infra.storage import read_each, store_for
 from infra.units import format_bytes
 

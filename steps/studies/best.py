@@ -7,18 +7,18 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from executor import Decision, ExecutorStep, Finished, InputError, search_step, unwrap_versioned_value
+from executor import Decision, ExecutorStep, Finished, InputError, search_step
 from executor.search import Deciding
 from infra.errors import require_choice, require_int, require_number, require_type
 from infra.table import columns
 from steps.analysis.common_text import agree, scoring_steps
-from steps.config.run import TrainConfig
 from steps.formats.task_scores import higher_is_better
 from steps.inference.tasks.scoring import METRICS
 from steps.inference.tasks.step import HarnessTask
 from steps.studies.candidates import Metric, Reading, await_reading, evaluation_of, kind_of, stands_for
 from steps.studies.sweep import grid
-from steps.training.given_runs import Runs, after_searches, by_label, config_of, require_held_out
+from steps.training.config import TrainConfig
+from steps.training.given_runs import Runs, after_searches, by_label, config_of, plain_config, require_held_out
 from steps.training.train_step import train_step
 
 _RATES_BY_DEFAULT = 10
@@ -88,7 +88,7 @@ def learning_rate_search(
     Each rate is run with `reps` seeds. The search stops when a rate's median `metric` is not finite or exceeds the best
     by more than `threshold`, or before it would pass `max_trials` runs (by default ten rates' worth).
     """
-    require_type("the config of a search", config, TrainConfig)
+    plain = plain_config(config, "a search")
     require_number("step, the factor between rates,", step, low=1.001)
     require_number("threshold", threshold)
     require_int("reps", reps)
@@ -96,11 +96,9 @@ def learning_rate_search(
         raise InputError(f"a search calls its seeds repetitions; pass reps={options['seeds']!r}")
     cap = _RATES_BY_DEFAULT * reps if max_trials is None else max_trials
     require_int("max_trials, which counts each of the reps,", cap, minimum=reps)
-    require_number(
-        "the first learning_rate", first := unwrap_versioned_value(config.optimizer).learning_rate, low=1e-30
-    )
+    require_number("the first learning_rate", first := plain.optimizer.learning_rate, low=1e-30)
     if metric.startswith("eval"):
-        require_held_out(config, name)
+        require_held_out(plain, name)
 
     def decide() -> Deciding:
         finished: dict[str, list[Finished]] = {}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from executor import ExecutorStep, Finished, InputError, InputName, unwrap_versioned_value
+from executor import ExecutorStep, Finished, InputError, InputName
 from executor.identity.comparison import same_identity
 from executor.records.returned import read_value
 from executor.records.state import read_state
@@ -13,13 +13,13 @@ from infra.errors import suggest
 from steps.analysis.common_text import Evaluation, agree, scoring_steps
 from steps.analysis.fairness import measure_of
 from steps.analysis.like_results import await_common_scores, await_like_results
-from steps.config.run import TrainConfig
 from steps.formats.run_result import HeldOutText, RunResult, require_result
 from steps.formats.task_scores import higher_is_better, read_task_scores
 from steps.inference.evaluate import EvaluateConfig, read_evaluation
 from steps.inference.tasks.step import final_run_of, is_task_step
 from steps.training.checks.leaks import require_no_leak
 from steps.training.given_runs import config_of
+from steps.training.model_source import model_source
 
 Metric = str | Callable[[Mapping[str, Any]], float]
 Figures = dict[ExecutorStep, Mapping[str, Any]]  # The figures of each candidate that did not diverge.
@@ -34,9 +34,11 @@ class Reading(NamedTuple):
 
 
 def kind_of(step: ExecutorStep) -> str:
-    config = unwrap_versioned_value(step.config)
-    kinds = {"runs": isinstance(config, TrainConfig), "evaluations": isinstance(config, EvaluateConfig)}
-    return next((kind for kind, found in (kinds | {"task steps": is_task_step(step)}).items() if found), "own steps")
+    if model_source(step).kind == "run":
+        return "runs"
+    if isinstance(step.config, EvaluateConfig):
+        return "evaluations"
+    return "task steps" if is_task_step(step) else "own steps"
 
 
 def stands_for(step: ExecutorStep) -> ExecutorStep:
@@ -52,7 +54,7 @@ def stands_for(step: ExecutorStep) -> ExecutorStep:
 
 
 def evaluation_of(step: ExecutorStep) -> Evaluation:
-    if isinstance(config := unwrap_versioned_value(step.config), EvaluateConfig):
+    if isinstance(config := step.config, EvaluateConfig):
         return Evaluation(config.run, config.sets, config.max_sequences)
     return Evaluation.in_training(step)
 
@@ -86,7 +88,8 @@ def await_reading(candidates: Sequence[Finished], metric: Metric) -> Generator[A
 
 
 def _is_run(step: ExecutorStep) -> bool:
-    return kind_of(getattr(step, "like", None) or step) == "runs"
+    source = model_source(step)
+    return source.kind in ("run", "search") and source.run is not None
 
 
 def _of_runs(runs: Sequence[Finished], metric: Metric) -> Generator[Any, Any, tuple[dict[Any, RunResult], str]]:
@@ -122,7 +125,12 @@ def _of_evaluations(steps: Sequence[Finished], _: Metric) -> Generator[Any, Any,
 
 
 def _figures_of(result: RunResult) -> dict[str, Any]:
-    return {**result.metrics, **vars(result.size)}
+    """A run that evaluates only its average is ranked by that, as it is in a comparison."""
+    prefix = f"{result.judged_by}/"
+    judged = {
+        f"eval/{name.removeprefix(prefix)}": value for name, value in result.metrics.items() if name.startswith(prefix)
+    }
+    return {**judged, **result.metrics, **vars(result.size)}
 
 
 def _without(figures: Mapping[str, Any], is_unlike: Callable[[str], bool]) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from executor import ExecutorStep, InputError, unwrap_versioned_value
-from infra.errors import require_int, require_type
-from steps.config.run import TrainConfig
+from executor import ExecutorStep, InputError
+from infra.errors import require_int
 from steps.training.changes import with_changes
+from steps.training.config import TrainConfig
+from steps.training.given_runs import plain_config
 from steps.training.train_step import train_step
 
 Axes = Mapping[str, Iterable[Any] | Mapping[str, Any]]
@@ -22,7 +23,8 @@ def seeded_steps(name: str, config: TrainConfig, seeds: int, **options: Any) -> 
     """
     require_int("seeds", seeds)
     first = train_step(name, config, **options)
-    seed, run_id = unwrap_versioned_value((config.seed, config.run_id))
+    plain = plain_config(config, "a run")
+    seed, run_id = plain.seed, plain.run_id
     require_int("seed", seed, minimum=0)
     return [first] + [
         train_step(
@@ -39,19 +41,19 @@ def grid(
 
     `axes` maps each dotted field name to its values. Values that are too complex for a name go in a dict, by label.
     """
-    require_type("the config of a grid", config, TrainConfig)
+    plain = plain_config(config, "a grid")
     if not isinstance(axes, Mapping) or not axes or not all(isinstance(path, str) for path in axes):
         raise InputError(f"a grid takes values by field, such as {{'model.num_layers': [2, 4]}}, not {axes!r:.80}")
     axes = dict(sorted(axes.items()))  # The order of the axes must not affect the steps' names.
-    if "batch_size" in axes and (base := unwrap_versioned_value(config)).eval.eval_batch_size is None:
+    if "batch_size" in axes and plain.eval.eval_batch_size is None:
         # Fix the evaluation's batch size, so that all runs are scored on the same text.
-        config = with_changes(config, {"eval.eval_batch_size": base.batch_size})
+        config = with_changes(config, {"eval.eval_batch_size": plain.batch_size})
     leaves, runs = [path.rpartition(".")[2] for path in axes], {}
     titles = [leaf if leaves.count(leaf) == 1 else path for leaf, path in zip(leaves, axes, strict=True)]
     for point in itertools.product(*(_values_by_label(path, values).items() for path, values in axes.items())):
         label = ",".join(f"{title}={text}" for title, (text, _) in zip(titles, point, strict=True))
         changes = {path: value for path, (_, value) in zip(axes, point, strict=True)}
-        run_id = (stem := unwrap_versioned_value(config.run_id)) and f"{stem}-{label}"
+        run_id = plain.run_id and f"{plain.run_id}-{label}"
         runs[label] = seeded_steps(
             f"{name}/{label}", with_changes(config, changes | {"run_id": run_id}), seeds, **options
         )

@@ -6,7 +6,7 @@ from typing import Any
 from executor.step import with_fields
 from steps.config.model.settings import ModelConfig
 from steps.config.precision import Precision
-from steps.config.run import TrainConfig
+from steps.training.config import TrainConfig
 
 _FLOATS = (float, float | None, float | str | None)
 

@@ -5,20 +5,20 @@ from dataclasses import replace
 from typing import Any
 
 from executor import ExecutorStep, InputError, InputName, unwrap_versioned_value
+from steps.config.loop_settings import EvalConfig
 from steps.config.mixture import Mixture, Portion
-from steps.config.model.settings import ModelConfig, OwnBlocks
-from steps.config.run import EvalConfig, TrainConfig
+from steps.config.model.settings import ModelConfig, own_block_sizes
 from steps.data.tokens.tokenize import TokenizeConfig
 from steps.formats.tokens.run_conversations import trained_tokens
+from steps.training.config import TrainConfig
 
 
 def training_version(config: TrainConfig) -> int:
     """Return 2 for a run in which version 1 let conversations see each other, or let padding count."""
-    config = unwrap_versioned_value(config)
     if not isinstance(model := config.model, ModelConfig) or not declares_conversations(config.data):
         return 1
     is_corrected = model.num_experts or not model.mask_documents
-    return 2 if is_corrected or (model.has_own_block and OwnBlocks.measure(model).averages_tokens) else 1
+    return 2 if is_corrected or (model.has_own_block and own_block_sizes(model).averages_tokens) else 1
 
 
 def scoring_version(model: ModelConfig, sets: Iterable[Any]) -> int:
@@ -26,9 +26,11 @@ def scoring_version(model: ModelConfig, sets: Iterable[Any]) -> int:
     return 2 if isinstance(model, ModelConfig) and not model.mask_documents and _chat_steps(sets) else 1
 
 
-def with_chat_settings(config: TrainConfig) -> TrainConfig:
-    """Fill in the fields that follow from the run's conversations. A branch's config brings those of its parent."""
-    plain = unwrap_versioned_value(config)
+def with_chat_settings(config: TrainConfig, plain: TrainConfig) -> TrainConfig:
+    """Fill in the fields that follow from the run's conversations. A branch's config brings those of its parent.
+
+    `plain` is the same config without its `versioned` and `unversioned` wrappers.
+    """
     validation = getattr(plain.data, "validation", None)
     held_out = list(validation.values()) if isinstance(validation, Mapping) else []
     if isinstance(config.eval, EvalConfig):

@@ -13,23 +13,17 @@ from typing import Any
 
 from executor.process import pickling
 from infra import InputError
-from steps.config.mixture import Mixture
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import UpdateRule
 from steps.planner import Estimate
 from steps.planner.hardware import GIB
 
 _MOST_ERROR_CHARACTERS = 2000
-_STEP_FIELDS = ("model", "batch_size", "optimizer", "mp", "overlap")
 
 
-def compile_elsewhere(config: TrainConfig, estimate: Estimate, *, has_conversations: bool = False) -> dict[str, Any]:
+def compile_elsewhere(rule: UpdateRule, estimate: Estimate, *, has_conversations: bool = False) -> dict[str, Any]:
     """Return `compiled_memory_gib` and the fused `kernels` in the program, or else `compiler_error`."""
-    parts = {name: getattr(config, name) for name in _STEP_FIELDS}
-    # What remains is the same for all seeds of a run, so they are compiled once.
-    bare = TrainConfig(
-        data=Mixture(components={}), steps=1, trainer=replace(config.trainer, compile_cache=None), **parts
-    )
-    found = _ask(pickling.dumps((bare, estimate, has_conversations)))
+    # The seed does not change the size of a step, so all seeds of a run are compiled once.
+    found = _ask(pickling.dumps((replace(rule, seed=0), estimate, has_conversations)))
     if "input_error" in found:
         raise InputError(found["input_error"])
     return dict(found)

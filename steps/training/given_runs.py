@@ -8,8 +8,9 @@ from typing import Any, ParamSpec
 from executor import ExecutorStep, InputError, unwrap_versioned_value
 from executor.search import Deciding, DeferredStep, SearchStep
 from executor.step import substitute
-from infra.errors import require_int
-from steps.config.run import TrainConfig
+from infra.errors import require_int, require_type
+from steps.training.config import TrainConfig
+from steps.training.model_source import training_config
 
 P = ParamSpec("P")
 # Training runs by label. Several runs under one label differ only in their seed.
@@ -17,9 +18,15 @@ Runs = Mapping[str, ExecutorStep | Sequence[ExecutorStep]]
 
 
 def config_of(run: Any, taker: str) -> TrainConfig:
-    if not isinstance(config := unwrap_versioned_value(getattr(run, "config", None)), TrainConfig):
+    if not isinstance(run, ExecutorStep) or (config := training_config(run)) is None:
         raise InputError(f"{taker} takes a training step, not {run!r:.80}")
     return config
+
+
+def plain_config(config: Any, taker: str) -> TrainConfig:
+    """Return a user's config without its `versioned` and `unversioned` wrappers, to read values from it."""
+    require_type(f"the config of {taker}", plain := unwrap_versioned_value(config), TrainConfig)
+    return plain
 
 
 def by_label(runs: Runs, taker: str) -> dict[str, list[ExecutorStep]]:
@@ -33,7 +40,7 @@ def by_label(runs: Runs, taker: str) -> dict[str, list[ExecutorStep]]:
 
 
 def require_held_out(config: TrainConfig, name: str) -> None:
-    if not unwrap_versioned_value(config.data).validation:
+    if not config.data.validation:
         raise InputError(f"runs are compared on held-out text, and {name!r} has none; add validation to its Mixture")
 
 

@@ -9,9 +9,9 @@ from executor.identity.comparison import same_identity
 from infra.errors import require_int, require_type
 from steps.config.branch import Branch
 from steps.config.mixture import Mixture
-from steps.config.model.settings import ModelConfig, OwnBlocks, block_methods
+from steps.config.model.settings import ModelConfig, block_methods, own_block_sizes
 from steps.config.model.structure import changeable_fields, differences_in_structure
-from steps.config.run import TrainConfig
+from steps.training.config import TrainConfig
 from steps.training.given_runs import config_of
 
 
@@ -30,7 +30,7 @@ def fit_branch(branch: Branch, config: TrainConfig) -> Branch:
             f"make its model a {type(parent.model).__name__}, not a {type(config.model).__name__}"
         )
     models = config.model, parent.model
-    if config.model.has_own_block and models[0] != models[1] and len({OwnBlocks.measure(m).kinds for m in models}) > 1:
+    if config.model.has_own_block and models[0] != models[1] and len({own_block_sizes(m).kinds for m in models}) > 1:
         raise InputError(
             f"a branch has the block of its parent, {branch.run.name}, and its settings give another class or other "
             "weights; keep the parent's"

@@ -2,16 +2,16 @@
 
 import functools
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
-from executor import Hooks, InputError, unwrap_versioned_value
+from executor import Hooks, InputError
 from infra.storage import store_for
 from infra.units import format_bytes, format_hours, format_seconds
 from steps.config.branch import Branch
 from steps.config.mixture import Portion, folder_of
 from steps.config.optimizer import OptimizerConfig
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import ResolvedRun
 from steps.formats.checkpoint_files import check_location
 from steps.formats.huggingface.model_families import check_weights_suit
 from steps.formats.outdated_scores import only_touch_evaluation
@@ -22,125 +22,118 @@ from steps.formats.tokens.run_conversations import check_lengths, counts_of, tra
 from steps.formats.tokens.text_rules import check_vocabulary
 from steps.planner import Estimate
 from steps.planner.hardware import GIB
-from steps.planner.run_layout import describe_layout, hardware_for, has_room, leaner_layout, training_layout
-from steps.training.chat_runs import declares_conversations
+from steps.planner.run_layout import describe_layout, hardware_for, training_layout, try_layouts
+from steps.training.checks.declared_inputs import DeclaredInputs
 from steps.training.checks.encodings import check_encodings
 from steps.training.checks.useless_settings import useless_settings, why_router_is_untrained
 from steps.training.compiling import compile_elsewhere, summarise_compiled
+from steps.training.config import TrainConfig, resolve
+
+T = TypeVar("T")
 
 
-def hooks_for(config: TrainConfig) -> Hooks[TrainConfig]:
-    """Return a run's hooks. Where a subclass of `TrainConfig` defines a hook as a method, that method is used."""
-
-    def unless_overridden(hook: Any, **given: Any) -> Any:
-        is_stock = getattr(type(config), hook.__name__) is getattr(TrainConfig, hook.__name__)
-        return functools.partial(hook, **given) if is_stock else None
-
-    declared = unwrap_versioned_value(config)
+def hooks_for(declared: DeclaredInputs) -> Hooks[TrainConfig]:
+    """The config itself checks its values, and asks a parent to keep a checkpoint."""
     return Hooks(
-        check_config=check_run,
-        check_inputs=unless_overridden(check_inputs, declared=declared),
-        describe_work=unless_overridden(describe_work, declared=declared),
-        starts_from=unless_overridden(starts_from),
-        advise=unless_overridden(advise),
-        compile_work=functools.partial(compile_work, declared=declared),
-        carries_on_despite=carries_on_despite,
-        reads_checkpoints_of=starts_from,
-        check_earlier_output=check_earlier_output,
+        check_inputs=_on_resolved(check_inputs, declared=declared),
+        describe_work=_on_resolved(describe_work, declared=declared),
+        advise=_on_resolved(advise),
+        compile_work=_on_resolved(compile_work, declared=declared),
+        carries_on_despite=_carries_on_despite,
+        reads_checkpoints_of=TrainConfig.starts_from,
+        check_earlier_output=_on_resolved(check_earlier_output),
     )
 
 
-def check_run(config: TrainConfig) -> None:
-    config.check_config()
-    check_layout(config)
+def _on_resolved(hook: Callable[..., T], **given: DeclaredInputs) -> Callable[..., T]:
+    """Give a hook the `ResolvedRun` in place of the config. Unlike a closure, this can be pickled."""
+    return functools.partial(_call_resolved, functools.partial(hook, **given))
 
 
-def check_layout(config: TrainConfig) -> None:
-    """Check that the run can be laid over its accelerators. Only a worker knows how many CPU devices there are."""
-    if config.resources.chips:
-        training_layout(config, hardware_for(config.resources), config.resources.chips)
+def _call_resolved(hook: Callable[..., T], config: TrainConfig, *arguments: Any) -> T:
+    return hook(resolve(config), *arguments)
 
 
-def check_inputs(config: TrainConfig, declared: TrainConfig | None = None) -> None:
+def check_inputs(run: ResolvedRun, declared: DeclaredInputs) -> None:
     """Check the run's folder, and its parent and token caches where those exist already.
 
     Only a run that is about to train is checked, so a finished one stays usable whatever its settings.
     """
-    if problem := why_router_is_untrained(config.model) or next(iter(check_encodings(config, declared).errors), None):
+    model = run.update.model
+    problem = declared.leak or why_router_is_untrained(model)
+    if problem := problem or next(iter(check_encodings(run, declared).errors), None):
         raise InputError(problem)
-    check_location(config.output_path or "")
-    if (weights := config.initial_weights) and store_for(weights).read(f"{weights}/config.json"):
-        check_weights_suit(weights, config.model)
-    if config.branch and (problem := _missing_checkpoint(config.branch)):
+    check_location(run.folder)
+    if (weights := run.start.initial_weights) and store_for(weights).read(f"{weights}/config.json"):
+        check_weights_suit(weights, model)
+    if run.start.branch and (problem := _missing_checkpoint(run.start.branch)):
         raise InputError(problem)
-    for folder in (folder_of(component.tokens) for component in config.data.components.values()):
+    for folder in (folder_of(component.tokens) for component in run.data.mixture.components.values()):
         if description := read_description(folder):
-            check_vocabulary(folder, description.vocabulary.size, config.model.vocab_size)
-            if config.model.mask_documents and not description.has_separators:
+            check_vocabulary(folder, description.vocabulary.size, model.vocab_size)
+            if model.mask_documents and not description.has_separators:
                 check_separators(folder)
-    check_lengths(config)
+    check_lengths(run)
 
 
-def describe_work(config: TrainConfig, declared: TrainConfig | None = None) -> dict[str, Any]:
-    sources, padding, warnings = _describe_sources(config)
-    encodings = check_encodings(config, declared)
-    warnings += [*useless_settings(config), *encodings.errors, *encodings.warnings]
-    result = _stored_result(config) if config.trainer.loss_scale else None
+def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
+    sources, padding, warnings = _describe_sources(run)
+    encodings = check_encodings(run, declared)
+    warnings += [*useless_settings(run.update, run.start.branch), *encodings.errors, *encodings.warnings]
+    warnings += filter(None, [declared.leak])
+    result = _stored_result(run) if run.update.loss_scale else None
     if result and SKIPPED not in result.metrics and result.outcome == "diverged":  # Its record says that it succeeded.
         warnings.append("it has diverged, or has skipped too many steps to count as trained")
-    estimate = _planned_layout(config)
+    estimate = _planned_layout(run)
     if (over := -estimate.tightest.free_bytes) > 0:
         hardware = estimate.tightest.hardware
         warnings.append(f"it is not expected to fit on {hardware.name}, by {over / GIB:.1f} GiB a device; ask for more")
-    figures = config.figures
+    figures = vars(run.update.size)
     work = {
         "training": figures | {"tokens": figures["tokens"] - padding},
         "estimate": _summarise_estimate(estimate),
         "sources": sources,
         "warnings": warnings,
     }
-    if branch := config.branch:
+    if branch := run.start.branch:
         taken, parent = "the weights" if branch.weights_only else "all", branch.run.rpartition("/")[2]
         work["branch"] = {"step": branch.step, "summary": f"takes {taken} of step {branch.step:,} from {parent}"}
         warnings += filter(None, [*branch.warnings, _missing_checkpoint(branch)])
     return work
 
 
-def compile_work(config: TrainConfig, declared: TrainConfig | None = None) -> dict[str, Any]:
+def compile_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
     """Compile the layouts that the run would try, until one fits."""
-    has_conversations = declares_conversations((declared or config).data) or trains_on_conversations(config.data)
-    estimate = _planned_layout(config)
-    while True:
-        found = compile_elsewhere(config, estimate, has_conversations=has_conversations)
-        is_too_large = "RESOURCE_EXHAUSTED" in (error := found.get("compiler_error", ""))
-        needed = math.inf if is_too_large else found.get("compiled_memory_gib", 0) * GIB
-        if has_room(estimate.tightest.hardware, needed) or not (leaner := leaner_layout(config, estimate, needed)):
-            break
-        estimate = leaner
-    summary = f"{describe_layout(estimate)}: {summarise_compiled(found, estimate)}"
-    if needed > estimate.tightest.hardware.memory_bytes:
+    has_conversations = declared.has_conversations or trains_on_conversations(run.data.mixture)
+
+    def compile_for(estimate: Estimate) -> tuple[dict[str, Any], float]:
+        found = compile_elsewhere(run.update, estimate, has_conversations=has_conversations)
+        is_too_large = "RESOURCE_EXHAUSTED" in found.get("compiler_error", "")
+        return found, math.inf if is_too_large else found.get("compiled_memory_gib", 0) * GIB
+
+    *_, last = try_layouts(run.update.layout, _planned_layout(run), compile_for)
+    summary = f"{describe_layout(last.estimate)}: {summarise_compiled(last.compiled, last.estimate)}"
+    error = last.compiled.get("compiler_error")
+    if last.needed_bytes > last.estimate.tightest.hardware.memory_bytes:
         error = error or "it does not fit, in any layout that its settings allow"
-    figures = {name: value for name, value in found.items() if name != "compiler_error"}
+    figures = {name: value for name, value in last.compiled.items() if name != "compiler_error"}
     return {"compiled": figures | {"summary": summary} | ({"error": error} if error else {})}
 
 
-def starts_from(config: TrainConfig) -> dict[str, int]:
-    return {config.branch.run: config.branch.step} if config.branch else {}
-
-
-def carries_on_despite(config: TrainConfig, fields: Collection[str]) -> bool:
+def _carries_on_despite(_: TrainConfig, fields: Collection[str]) -> bool:
     """A run whose evaluation has changed is scored again, and not trained again."""
     return only_touch_evaluation(fields)
 
 
-def check_earlier_output(config: TrainConfig) -> str | None:
+def check_earlier_output(run: ResolvedRun) -> str | None:
     """A cache that is given by its path shows only now that it holds conversations, so the run kept its version."""
-    if (config.model.num_experts or not config.model.mask_documents) and trains_on_conversations(config.data):
+    model = run.update.model
+    if (model.num_experts or not model.mask_documents) and trains_on_conversations(run.data.mixture):
         return "its padding counted, or its conversations saw each other"
     return None
 
 
-def advise(config: TrainConfig, changed: Collection[str], earlier: str) -> list[str] | None:
+def advise(run: ResolvedRun, changed: Collection[str], earlier: str) -> list[str] | None:
     """Return advice on reusing the `earlier` run, given the fields that have `changed`.
 
     If only inputs differ, return None, so that the plan offers to declare the two runs equivalent. If only `steps`
@@ -149,33 +142,34 @@ def advise(config: TrainConfig, changed: Collection[str], earlier: str) -> list[
     if all(name.startswith(("data.", "initial_weights", "branch.run")) for name in changed):
         return None
     result = read_result(earlier) if set(changed) == {"steps"} else None
-    return [_suggest_branch(result, config.optimizer, config.steps)] if result else []
+    return [_suggest_branch(result, run.update.optimizer, run.update.length.steps)] if result else []
 
 
-def _planned_layout(config: TrainConfig) -> Estimate:
-    devices = config.resources.chips or math.prod(config.trainer.mesh.given.values())
-    return training_layout(config, hardware_for(config.resources), devices)
+def _planned_layout(run: ResolvedRun) -> Estimate:
+    devices = run.resources.chips or math.prod(run.update.layout.mesh.given.values())
+    return training_layout(run.update, hardware_for(run.resources), devices)
 
 
-def _describe_sources(config: TrainConfig) -> tuple[dict[str, dict[str, float]], int, list[str]]:
+def _describe_sources(run: ResolvedRun) -> tuple[dict[str, dict[str, float]], int, list[str]]:
     """Return how much is read from each source, the padding of all, and warnings of what is cut or repeated."""
     sources, warnings = dict[str, dict[str, float]](), list[str]()
-    padding, seq_len = 0, config.model.max_seq_len
-    for name, tokens in config.read_by(config.steps).items():
-        component = config.data.components[name]
+    mixture, length = run.data.mixture, run.data.length
+    padding, seq_len = 0, length.windowing.seq_len
+    for name, tokens in length.read_by(length.steps, mixture).items():
+        component = mixture.components[name]
         description, portion = _stored_cache(folder_of(component.tokens)), component.tokens
         whole = description.tokens if description else component.cap or 0
         size = round(whole * (portion.end - portion.start)) if isinstance(portion, Portion) else whole
         sources[name] = {"tokens": tokens} | ({"epochs": tokens / size} if size else {})
         if description and description.too_long:
             counts = counts_of(component.tokens, description, seq_len)
-            sequences = tokens / (seq_len - config.overlap)
+            sequences = tokens / length.windowing.stride
             epochs = sequences / counts.sequences if counts.sequences else 0.0
             sources[name] = {"tokens": round(epochs * counts.tokens), "epochs": epochs}
             sources[name] |= {"conversations": counts.conversations, "cut": counts.cut, "dropped": counts.dropped}
             padding += round(sequences * seq_len - epochs * counts.tokens)
             if tokens and (shortened := counts.describe_shortened(name, seq_len)):
-                warnings.append(why_too_long(name, component.tokens, description, seq_len, config.may_cut) or shortened)
+                warnings.append(why_too_long(name, component.tokens, description, seq_len, run.may_cut) or shortened)
         if 0 < size < tokens and whole == component.cap:
             warnings.append(f"{name} is read {tokens / size:.3g} times over, since it is capped; raise max_tokens")
     return sources, padding, warnings
@@ -190,9 +184,9 @@ def _stored_cache(folder: str) -> CacheDescription | None:
     return _stored_caches.get(folder)
 
 
-def _stored_result(config: TrainConfig) -> RunResult | None:
+def _stored_result(run: ResolvedRun) -> RunResult | None:
     try:
-        return read_result(config.output_path) if config.output_path else None
+        return read_result(run.folder)
     except InputError:  # A step that reads the result reports the damage.
         return None
 

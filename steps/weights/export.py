@@ -14,7 +14,7 @@ from steps.formats.tokens.tokenizer_files import read_tokenizer
 from steps.shipped import shipped_step
 from steps.training.given_runs import after_searches, config_of
 from steps.training.own_code.trained_model import RunModel
-from steps.training.train_step import adopt_credentials
+from steps.training.worker import adopt_credentials
 from steps.weights.exported_tokenizer import write_tokenizer
 
 
@@ -53,7 +53,7 @@ def export_step(
         if own_model:
             raise InputError("no Hugging Face family has a block of your own; use format='npz'")
         config.model.check_config()
-        to_huggingface(config.model.stock)  # Refuse a model that cannot be exported now, not after training.
+        to_huggingface(config.model)  # Refuse a model that cannot be exported now, not after training.
     if ema and config.trainer.ema_beta is None:
         raise InputError(f"{run.name} keeps no moving average to export; set ema_beta, or drop ema=True")
     return shipped_step(name, _export, ExportConfig(run, ema, format, model=model), options)

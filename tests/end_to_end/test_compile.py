@@ -10,9 +10,10 @@ from dataclasses import replace
 import pytest
 
 from experiments.exp4021 import FULL
-from steps import Component, Mixture
+from steps import Component, Mixture, train_step
 from steps.training import plan_hooks
 from tests.support.project import ROOT
+from tests.support.training import hooks_of
 
 HAS_CUDA = bool(any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)) and shutil.which("ptxas"))
 HAS_TPU = bool(importlib.util.find_spec("libtpu"))
@@ -89,8 +90,8 @@ def test_a_dry_run_takes_the_layout_that_the_run_would_and_fails_if_none_fits(mo
             return {"compiled_memory_gib": gib_per_sequence * estimate.layout.micro_batch, "kernels": []}
 
         monkeypatch.setattr(plan_hooks, "compile_elsewhere", compiled)
-        data = Mixture(components={"text": Component(tokens="tokens")})  # A hook is given paths, and not steps.
-        return plan_hooks.compile_work(replace(FULL, steps=1, data=data))["compiled"]
+        data = Mixture(components={"text": Component(tokens="tokens")})
+        return hooks_of(train_step("run", replace(FULL, steps=1, data=data))).compile_work()["compiled"]
 
     assert (needing(30)["compiled_memory_gib"], "error" in needing(30)) == (60, False)
     assert "does not fit" in needing(100)["error"]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import tarfile
 
 import pytest
@@ -49,3 +50,13 @@ def test_its_chat_cache_and_its_weights_train_to_the_same_losses(project):
     assert load_runs(project.prefix, "^tuned")[0].result["train/loss"] == pytest.approx(
         before.result["train/loss"], rel=1e-2
     )
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="its code was stored by Python 3.11")
+def test_its_own_block_scores_as_it_did(project):
+    """The block refers to modules that have moved, and its model has fields with the names of options."""
+    with tarfile.open(FIXTURES / "block-2.tar.gz") as archive:
+        archive.extractall(project.folder, filter="data")
+    (project.folder / "text.txt").write_text("3 times 4 is 12 3 times 5 is 15")
+    scores = project.stepstone("eval", "./mine", "text.txt", "--trust-code").json
+    assert scores["loss"] == pytest.approx(1.5489435, rel=1e-5)  # This is what that release's `stepstone eval` gave.

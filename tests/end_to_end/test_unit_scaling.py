@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from experiments.unit_scaling import ARMS, experiment
+from steps.training.config import update_rule_of
 from tests.support.corpus import documents
 from tests.support.project import only_if_thorough, output
 from tests.support.training import losses
@@ -33,7 +34,11 @@ def test_the_full_scale_is_the_papers(project):
     assert {plan[f"unit-scaling/{arm}"]["training"]["tokens"] for arm in ARMS} == {2**20 * 8 * 256}
     assert {f"unit-scaling/{arm}-test" for arm in ARMS} < plan.states.keys()
     config = experiment("full")[1].config.runs["unit-fp16"][0].config
-    assert (config.model.head_size, config.job.weight_bytes, config.trainer.loss_scale) == (64, 2, None)
+    assert (config.model.head_size, update_rule_of(config).precision.params, config.trainer.loss_scale) == (
+        64,
+        "float16",
+        None,
+    )
     assert [config.optimizer.learning_rate_at(step, 2**20) for step in (2**16, 2**20)] == [2**-7, 2**-22]
 
 

@@ -22,6 +22,7 @@ from steps.formats.tokens.token_reader import TokenCache
 from steps.recipes.idle_keys import IDLE_NAMES
 from steps.recipes.known_keys import HONOURED, UNSUPPORTED
 from steps.recipes.recipe import Recipe
+from steps.training.config import update_rule_of
 from tests.support.corpus import write_tokenizer
 from tests.support.project import ROOT, output
 from tests.support.training import read_metrics
@@ -471,7 +472,9 @@ def test_random_ramps_and_weight_decays_are_megatrons(small, megatron):
             size = sizes.get_current_global_batch_size()
             assert config.sequences_between(step - 1, step) == size
             assert config.optimizer.learning_rate_at(step, config.steps) == pytest.approx(groups[0]["lr"])
-            assert float(optimizer_at(step, config).weight_decay) == pytest.approx(groups[0]["weight_decay"], rel=1e-5)
+            assert float(optimizer_at(step, update_rule_of(config)).weight_decay) == pytest.approx(
+                groups[0]["weight_decay"], rel=1e-5
+            )
             assert read + size <= samples or read <= min(samples, ramp[2])
             scheduler.step(size)
             read += size

@@ -1,15 +1,16 @@
 """What all shipped steps have in common."""
 
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 
 import steps
-from executor import ExecutorStep, InputError, ResourceConfig
+from executor import ExecutorStep, InputError, ResourceConfig, versioned
 from executor.graph import Graph
 from steps.planner import Job, Layout, Shape, find_hardware
-from tests.support.training import DENSE, counting_mixture, tiny_config
+from steps.training.model_source import model_source
+from tests.support.training import DENSE, tiny_config
 
 SOURCE = steps.Source("gs://bucket/a.txt", revision="v1")
 TOKENIZER = steps.hub_tokenizer_step("owner/model", revision="abc")
@@ -78,15 +79,18 @@ def test_a_users_variables_are_added_to_the_hubs(name, monkeypatch):
     assert {"HF_TOKEN": "secret", "MINE": "1"}.items() <= make(name, env_vars={"MINE": "1"}).env_vars.items()
 
 
-def test_a_method_of_a_subclass_of_train_config_is_still_called(tmp_path):
-    @dataclass(frozen=True, kw_only=True)
-    class Priced(steps.TrainConfig):
-        def describe_work(self):
-            return super().describe_work() | {"cost": {"dollars": self.job.steps}}
+def test_a_branch_in_a_step_of_ones_own_still_asks_for_its_checkpoint():
+    own = node_of(ExecutorStep("own", print, steps.branch_step("branch", RUN, at=4).config))
+    assert own.hooks.starts_from() == {node_of(RUN).path: 4}
 
-    config = Priced(**vars(tiny_config(data=counting_mixture(tmp_path))))
-    work = node_of(steps.train_step("priced", config)).hooks.describe_work()
-    assert (work["cost"], work["training"]["steps"]) == ({"dollars": 10}, 10)
+
+def test_what_kind_of_model_a_step_stands_for():
+    search = steps.learning_rate_search("search", CONFIG)
+    wrapped = steps.train_step("wrapped", replace(CONFIG, steps=versioned(7)))
+    given = RUN, search, steps.export_step("export", RUN), "a/folder", ExecutorStep("own", print, {})
+    assert [model_source(each).kind for each in given] == ["run", "search", "derived", "other", "other"]
+    assert (model_source(given[2]).run, model_source(search).config.steps) == (RUN, CONFIG.steps)
+    assert model_source(wrapped).config.steps == 7
 
 
 def test_a_step_can_be_pickled_and_copied_with_another_config():

@@ -21,6 +21,7 @@ from steps import (
     train_step,
     with_changes,
 )
+from steps.training.config import update_rule_of
 from tests.support.training import counting_mixture, tiny_config
 
 
@@ -33,7 +34,9 @@ def leave_result(folder, config, loss):
     folder.mkdir(parents=True, exist_ok=True)
     result = {"format": 1, "outcome": "success" if loss else "diverged", "checkpoint": None, "seed": config.seed}
     held_out = {"held_out": {"sequences": 4, "seq_len": 16, "overlap": 0}, "held_out_sets": {}}
-    (folder / "result.json").write_text(json.dumps(result | held_out | {"eval/loss": loss, "training": config.figures}))
+    (folder / "result.json").write_text(
+        json.dumps(result | held_out | {"eval/loss": loss, "training": vars(update_rule_of(config).size)})
+    )
     return result["outcome"]
 
 

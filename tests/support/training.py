@@ -6,8 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from executor.graph import Graph
 from infra.storage import store_for
 from steps import AdamConfig, Component, EvalConfig, Mixture, ModelConfig, RelativePositions, TrainConfig, TrainerConfig
+from steps.config.resolved_run import RunData
+from steps.config.run_length import Inherited, RunLength
+from steps.formats.run_encoding import keep_encoding
+from steps.training.config import resolve
 
 DENSE = ModelConfig(
     vocab_size=33,
@@ -68,6 +73,16 @@ def tiny_config(model=DENSE, data=None, *, trainer=None, **changes):
     return replace(config, **changes)
 
 
+def training_data(mixture, windowing, batch_size, seed, ramp=None):
+    from steps.core.batches.reading import TrainingData
+
+    return TrainingData(RunData(mixture, RunLength(1, batch_size, ramp, windowing, Inherited()), seed))
+
+
+def hooks_of(step, prefix="/prefix"):
+    return Graph([step], str(prefix)).by_step[step].hooks
+
+
 class Runner:
     """Stands where the executor would: it remembers what was committed."""
 
@@ -79,12 +94,12 @@ class Runner:
 
         self.epoch += 1
         self.seen = []
-        config = replace(self.config, output_path=self.folder, trainer=replace(self.config.trainer, **settings))
+        run = resolve(replace(self.config, output_path=self.folder, trainer=replace(self.config.trainer, **settings)))
         stop = lambda: max(self.seen, default=0) >= stop_after  # noqa: E731
-        return train(
-            config,
-            Control(self.epoch, self.kept, self.commit, stop, lambda step, _: self.seen.append(step), self.held.copy),
+        control = Control(
+            self.epoch, self.kept, self.commit, stop, lambda step, _: self.seen.append(step), self.held.copy
         )
+        return train(run, replace(control, before_result=lambda: keep_encoding(run)))
 
     def commit(self, step, kept):
         self.kept = kept

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from executor.exits import FAILED, OK
 from executor.flags import choose_prefix
-from executor.records.layout import META
 from infra import InputError, ResourceConfig
+from infra.folder_names import META
 from infra.storage import store_for
 from infra.storage.schemes import is_in_bucket, variables_for
 from infra.table import columns

@@ -7,9 +7,9 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from executor.records.layout import META
 from executor.running.provenance import package_versions
 from infra import InputError, ResourceConfig
+from infra.folder_names import META
 from infra.storage import probe, store_for
 from infra.storage.schemes import is_in_bucket
 

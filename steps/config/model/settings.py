@@ -1,8 +1,6 @@
 """The settings of a model."""
 
-import copy
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self
 
@@ -47,7 +45,7 @@ class ModelConfig(IdentityConfig):
     relative_positions: RelativePositions | None = None  # If set, these replace RoPE.
     # If set, a residual sum is √(1-α)·x + √α·f(x). "mean" uses α = 1/(1+n) for the n-th branch, counted from 0.
     residual_alpha: float | str | None = None
-    unit_scale: bool = False  # See `steps.core.blocks.unit_scaling`.
+    unit_scale: bool = False  # Keep every tensor near unit variance, so that float16 needs no loss scale.
     output_bias: bool = added_field(True)  # With False, `bias` leaves out the output layer.
     zero_centered_gains: bool = added_field(False)  # Each gain is stored as its difference from 1.
     embedding_scale: float = added_field(1.0)
@@ -80,15 +78,6 @@ class ModelConfig(IdentityConfig):
     num_groups_per_token: int = added_field(1)  # A token's experts come from this many of the groups.
 
     @property
-    def stock(self) -> Self:
-        """The settings as Stepstone's own parts read them: without the values of `shadowed_options`."""
-        if not (shadowed := shadowed_options(self)):
-            return self
-        view = copy.copy(self)
-        vars(view).update(shadowed)
-        return view
-
-    @property
     def kv_heads(self) -> int:
         return self.num_kv_heads or self.num_heads
 
@@ -98,14 +87,14 @@ class ModelConfig(IdentityConfig):
 
     @property
     def expert_size(self) -> int:
-        return self.stock.expert_intermediate_dim or self.intermediate_dim
+        return self.expert_intermediate_dim or self.intermediate_dim
 
     @property
     def rope_size(self) -> int:
         """How many elements of each head RoPE rotates."""
-        if latent := self.stock.latent_attention:
+        if latent := self.latent_attention:
             return latent.rope_size
-        return 0 if self.stock.learned_positions else int(self.head_size * self.stock.rope_fraction)
+        return 0 if self.learned_positions else int(self.head_size * self.rope_fraction)
 
     @property
     def active_intermediate_dim(self) -> int:
@@ -136,20 +125,19 @@ class ModelConfig(IdentityConfig):
         self.check_config()
         if problem := why_flops_are_unknown(self):
             raise InputError(problem)
-        return round(flops / (3 * self.flops_per_token) / (batch_size * self.max_seq_len))
+        return round(flops / training_flops(self, 1) / (batch_size * self.max_seq_len))
 
     def at_layer(self, layer: int) -> Self:
         """Return the settings of one layer, as those of a model whose layers are all like it."""
-        stock = self.stock
         changes: dict[str, Any] = {"num_dense_layers": 0, "experts_every": 1, "window_pattern": "L"}
-        if not is_routed(layer, stock.num_dense_layers, stock.experts_every):
+        if not is_routed(layer, self.num_dense_layers, self.experts_every):
             changes |= {"num_experts": 0, "shared_expert_intermediate_dim": 0}
-        if not is_local(layer, stock.window_pattern):
+        if not is_local(layer, self.window_pattern):
             changes["sliding_window"] = None
-        elif stock.local_rope_theta:
-            changes |= {"rope_theta": stock.local_rope_theta, "rope_scaling": None}
+        elif self.local_rope_theta:
+            changes |= {"rope_theta": self.local_rope_theta, "rope_scaling": None}
         changes["local_rope_theta"] = None
-        changes = {name: value for name, value in changes.items() if getattr(stock, name) != value}
+        changes = {name: value for name, value in changes.items() if getattr(self, name) != value}
         return replace(self, **changes) if changes else self
 
     def declare_block(self) -> Any:
@@ -164,29 +152,33 @@ class ModelConfig(IdentityConfig):
         return self.declare_block()
 
     def check_config(self) -> None:
-        for option in fields(self):
-            if option.name in shadowed_options(self) and option in fields(ModelConfig):
-                raise InputError(f"{option.name} is an option of every model; give yours another name")
-        check_model(self.stock, _OPTION_DEFAULTS)
+        cls: type = type(self)
+        for name, default in redeclared_options(cls).items():
+            if getattr(self, name) != default or self.__dataclass_fields__[name] in fields(ModelConfig):
+                raise InputError(
+                    f"{name} is an option of every model, and {cls.__name__} declares it again; give a field of "
+                    f"your own another name, or set the option where you make the model, as {name}=..."
+                )
+        check_model(self, _OPTION_DEFAULTS)
 
 
 _OPTION_DEFAULTS = {option.name: option.default for option in fields(ModelConfig)}
 
 
-def shadowed_options(model: ModelConfig) -> dict[str, Any]:
-    """Return the default of each added option whose name a subclass uses for a field of its own.
-
-    That field may be older than the option. It keeps its meaning, and so does not set the option.
-    """
-    cls: type = type(model)
-    return _shadowed_in(cls)
-
-
 @functools.cache
-def _shadowed_in(cls: type) -> dict[str, Any]:
+def redeclared_options(cls: type) -> dict[str, Any]:
+    """Return the default of each added option that a subclass declares again.
+
+    Such a field may be older than the option. Letting it set the option would change a run and not its path.
+    """
     declared = {name for each in cls.__mro__ if each is not ModelConfig for name in vars(each)}
     declared |= {each.name for each in fields(cls) if each not in fields(ModelConfig)}
     return {each.name: each.default for each in fields(ModelConfig) if ADDED in each.metadata and each.name in declared}
+
+
+def training_flops(model: ModelConfig, tokens: int) -> int:
+    """The backward pass costs twice as much as the forward pass."""
+    return 3 * model.flops_per_token * tokens
 
 
 class OwnBlockSizes(NamedTuple):
@@ -200,10 +192,11 @@ class OwnBlockSizes(NamedTuple):
     averages_tokens: bool = False  # Whether they report a mean over tokens, from which padding is left out.
 
 
-class OwnBlocks:
-    """Measuring a block takes JAX, which a config knows nothing of. So importing `steps` supplies this function."""
+def own_block_sizes(model: ModelConfig) -> OwnBlockSizes:
+    """Measure a model's own blocks. This is the one import that points upwards, since only tracing can count them."""
+    from steps.training.own_code.measuring import measure_own_blocks
 
-    measure: Callable[[ModelConfig], OwnBlockSizes]
+    return measure_own_blocks(model)
 
 
 def block_methods(model: ModelConfig) -> tuple[object, object]:
@@ -215,15 +208,15 @@ def states_flops(model: ModelConfig) -> bool:
 
 
 def why_flops_are_unknown(model: ModelConfig) -> str | None:
-    if not model.has_own_block or states_flops(model) or not (reason := OwnBlocks.measure(model).uncounted):
+    if not model.has_own_block or states_flops(model) or not (reason := own_block_sizes(model).uncounted):
         return None
     name = type(model).__name__
     return f"the FLOPs of {name} cannot be counted, since {reason}; state them in a property flops_per_token"
 
 
 def architecture_of(model: ModelConfig) -> Architecture:
-    own = OwnBlocks.measure(model) if model.has_own_block else OwnBlockSizes(0, 0, None, "", [])
-    model, has_experts = model.stock, model.num_experts > 0
+    own = own_block_sizes(model) if model.has_own_block else OwnBlockSizes(0, 0, None, "", [])
+    has_experts = model.num_experts > 0
     return Architecture(
         vocab_size=model.vocab_size,
         hidden=model.hidden_dim,

@@ -28,7 +28,6 @@ def differences_in_structure(wanted: ModelConfig, stored: ModelConfig, *ignored:
 
     The `ignored` fields, and those that only affect training, may differ.
     """
-    wanted, stored = wanted.stock, stored.stock
     ours, theirs = _structure(wanted), _structure(stored)
     differing = [name for name in ours if name not in ignored and ours[name] != theirs[name]]
     # Where a pattern differs only because its subject does, naming the subject is enough.

@@ -4,16 +4,14 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from infra import InputError
 from infra.storage.schemes import is_remote
-from steps.config.batch_ramp import BatchRamp, sequences_by
-from steps.config.mixture import Mixture
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import RunData
+from steps.config.run_length import Windowing
 from steps.core.batches.inputs import FIRST_CONVERSATION, PADDING, Batch, to_batch
 from steps.core.batches.sequence_order import Stages, shuffled
 from steps.formats.tokens.conversations import Conversations
@@ -27,42 +25,26 @@ _PREFETCHED = 2
 _ROWS_AT_ONCE = 256
 
 
-class Cut(NamedTuple):
-    """How a token stream is cut into sequences.
-
-    The first `overlap` tokens of a sequence repeat the end of the previous sequence, and are not scored.
-    """
-
-    seq_len: int
-    overlap: int = 0
-
-    @classmethod
-    def of(cls, config: TrainConfig) -> "Cut":
-        return cls(config.model.max_seq_len, config.overlap)
-
-    @property
-    def stride(self) -> int:
-        return self.seq_len - self.overlap
-
-
 class TrainingData:
-    def __init__(self, mixture: Mixture, cut: Cut, batch_size: int, seed: int, ramp: BatchRamp | None = None) -> None:
-        self._read_by = partial(sequences_by, batch_size=batch_size, ramp=ramp)
+    def __init__(self, data: RunData) -> None:
+        mixture, windowing = data.mixture, data.length.windowing
+        self._read_by = data.length.sequences_by
         stages = mixture.stages()
         self._names = [name for name in stages[1] if any(weights[name] for weights in stages.values())]
         self.caches = {name: TokenCache(mixture.components[name].tokens) for name in self._names}
         self._order = Stages(
             {self._read_by(step - 1): [weights[name] for name in self._names] for step, weights in stages.items()}
         )
-        self._cut, self._seed = cut, seed
+        self._windowing = windowing
+        self._seed = data.seed
         # For each source, the sequences that were drawn beyond what this mixture alone would have drawn.
         self._ahead = dict.fromkeys(self._names, 0)
         for name, cache in self.caches.items():
-            if cache.conversations and not cache.packed(cut.seq_len):
-                raise InputError(f"no conversation of {name} fits into {cut.seq_len:,} tokens; raise max_seq_len")
-            if not cache.conversations and len(cache) <= cut.seq_len:
+            if cache.conversations and not cache.packed(windowing.seq_len):
+                raise InputError(f"no conversation of {name} fits into {windowing.seq_len:,} tokens; raise max_seq_len")
+            if not cache.conversations and len(cache) <= windowing.seq_len:
                 raise InputError(
-                    f"{name} has {len(cache):,} tokens, too few for a sequence of {cut.seq_len:,}; add text"
+                    f"{name} has {len(cache):,} tokens, too few for a sequence of {windowing.seq_len:,}; add text"
                 )
 
     @property
@@ -76,7 +58,7 @@ class TrainingData:
         step serves all sizes, and routers see the same text as the loss.
         """
         spans = [range(self._read_by(step - 1), self._read_by(step)) for step in steps]
-        batch = read_batch([self._window(span[row % len(span)]) for span in spans for row in rows], self._cut)
+        batch = read_batch([self._window(span[row % len(span)]) for span in spans for row in rows], self._windowing)
         batch.scored[[row >= len(span) for span in spans for row in rows]] = 0
         return batch
 
@@ -98,45 +80,49 @@ class TrainingData:
     def _window(self, position: int) -> Window:
         source, drawn = self._order[position]
         name = self._names[source]
-        cache, cut = self.caches[name], self._cut
-        size = len(cache.packed(cut.seq_len)) if cache.conversations else (len(cache) - 1 - cut.overlap) // cut.stride
+        cache, windowing = self.caches[name], self._windowing
+        size = (
+            len(cache.packed(windowing.seq_len))
+            if cache.conversations
+            else (len(cache) - 1 - windowing.overlap) // windowing.stride
+        )
         epoch, index = divmod(drawn + self._ahead[name], size)
         return cache, shuffled(index, size, json.dumps([self._seed, name, epoch]).encode())
 
 
-def held_out_windows(cache: TokenCache, cut: Cut, most: int | None) -> list[Window]:
+def held_out_windows(cache: TokenCache, windowing: Windowing, most: int | None) -> list[Window]:
     """Choose up to `most` sequences, spread over the whole held-out set. Every run gets the same ones."""
-    size = max(-(-(len(cache) - 1 - cut.overlap) // cut.stride), int(len(cache) > 1))
+    size = max(-(-(len(cache) - 1 - windowing.overlap) // windowing.stride), int(len(cache) > 1))
     if cache.conversations:
-        size = len(cache.packed(cut.seq_len))
+        size = len(cache.packed(windowing.seq_len))
     return [(cache, shuffled(index, size, b"held out")) for index in range(min(size, most or size))]
 
 
-def read_batch(windows: Sequence[Window], cut: Cut) -> Batch:
+def read_batch(windows: Sequence[Window], windowing: Windowing) -> Batch:
     def read(window: Window) -> np.ndarray:
         if not window:
             return np.zeros(0, np.int32)
-        return np.concatenate([window[0].read(start, end) for start, end in _ranges(*window, cut)])
+        return np.concatenate([window[0].read(start, end) for start, end in _ranges(*window, windowing)])
 
     if any(window and is_remote(window[0].urls[0]) for window in windows):
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             rows = list(pool.map(read, windows))
     else:
         rows = [read(window) for window in windows]
-    batch = to_batch(rows, cut.seq_len, [window[0].vocabulary.separator if window else -1 for window in windows])
+    batch = to_batch(rows, windowing.seq_len, [window[0].vocabulary.separator if window else -1 for window in windows])
     # A cache's first sequence has no overlap, so all of it is scored.
-    batch.scored[[bool(window and window[1]) for window in windows], : cut.overlap] = 0
+    batch.scored[[bool(window and window[1]) for window in windows], : windowing.overlap] = 0
     for row, window in enumerate(windows):
         if window and window[0].conversations:
-            _mark_conversations(batch, row, window[0].conversations, _ranges(*window, cut))
+            _mark_conversations(batch, row, window[0].conversations, _ranges(*window, windowing))
     return batch
 
 
-def _ranges(cache: TokenCache, number: int, cut: Cut) -> list[tuple[int, int]]:
+def _ranges(cache: TokenCache, number: int, windowing: Windowing) -> list[tuple[int, int]]:
     """Return the ranges of tokens in a sequence: one stretch of a stream, or several whole conversations."""
     if cache.conversations:
-        return cache.packed(cut.seq_len)[number]
-    return [(number * cut.stride, number * cut.stride + cut.seq_len + 1)]
+        return cache.packed(windowing.seq_len)[number]
+    return [(number * windowing.stride, number * windowing.stride + windowing.seq_len + 1)]
 
 
 def _mark_conversations(batch: Batch, row: int, conversations: Conversations, ranges: list[tuple[int, int]]) -> None:
@@ -149,14 +135,14 @@ def _mark_conversations(batch: Batch, row: int, conversations: Conversations, ra
     batch.scored[row, : len(is_scored) - 1] = is_scored[1:]
 
 
-def scored_tokens(windows: Sequence[Window], cut: Cut) -> Iterator[tuple[np.ndarray, float]]:
+def scored_tokens(windows: Sequence[Window], windowing: Windowing) -> Iterator[tuple[np.ndarray, float]]:
     """Yield the ids that are scored in each sequence, and the bytes of text that lie behind them."""
     in_order = sorted(filter(None, windows), key=lambda window: window[1])  # Each file is then visited once.
     for first in range(0, len(in_order), _ROWS_AT_ONCE):
         chunk = in_order[first : first + _ROWS_AT_ONCE]
-        batch = read_batch(chunk, cut)
+        batch = read_batch(chunk, windowing)
         for (cache, number), targets, scored in zip(chunk, batch.targets, batch.scored > 0, strict=True):
-            start = number * cut.stride + 1 + int(np.argmax(scored))
+            start = number * windowing.stride + 1 + int(np.argmax(scored))
             yield targets[scored], cache.text_bytes(start, targets[scored])
 
 

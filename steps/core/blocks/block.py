@@ -31,7 +31,7 @@ class Block(eqx.Module):
         norm = Norm.declare(config)
         parts: dict[str, Any] = {
             "attention_norm": norm,
-            "attention": (LatentAttention if config.stock.latent_attention else Attention).declare(config),
+            "attention": (LatentAttention if config.latent_attention else Attention).declare(config),
             "feed_forward_norm": norm,
             "feed_forward": Moe.declare(config) if config.num_experts else Mlp.declare(config, config.intermediate_dim),
         }

@@ -89,7 +89,7 @@ class Context(NamedTuple):
         """
         if sharded is None and self.random_keys is not None and x.shape[-1] != self.config.hidden_dim:
             raise InputError(f"say whether the last axis of {name!r} is heads or mlp: pass sharded=True or False")
-        rate = self.config.stock.dropout if rate is None else rate
+        rate = self.config.dropout if rate is None else rate
         return dropout(x, self.random_keys, rate, name, self.layer, sharded=bool(sharded))
 
     @property

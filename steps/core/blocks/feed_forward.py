@@ -69,13 +69,13 @@ class Moe(eqx.Module):
         router, shared = param("router", embed=config.hidden_dim, choices=config.num_experts), None
         if config.shared_expert_intermediate_dim:
             shared = Mlp.declare(config, config.shared_expert_intermediate_dim)
-        bias = None if config.stock.balance_bias_rate is None else param("state", choices=config.num_experts)
+        bias = None if config.balance_bias_rate is None else param("state", choices=config.num_experts)
         return cls(
             router, Mlp.declare(config, config.expert_size, experts=config.num_experts), shared, balance_bias=bias
         )
 
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Routing]:
-        config, logits = context.config.stock, jnp.matmul(x.astype(jnp.float32), self.router, precision="highest")
+        config, logits = context.config, jnp.matmul(x.astype(jnp.float32), self.router, precision="highest")
         chosen = choose_experts(logits, self.balance_bias, config)
         weights = weigh_experts(logits, chosen, config)
         if (counted := context.token_weights) and counted.shares.shape != x.shape[:2]:

@@ -53,7 +53,7 @@ class LatentAttention(eqx.Module):
 
     def mix(self, x: Hidden, context: Context) -> Heads:
         """Attend, and return the heads' results side by side."""
-        config, latent = context.config.stock, context.config.latent_attention
+        config, latent = context.config, context.config.latent_attention
         assert latent is not None
 
         def rotate(part: Array) -> Array:

@@ -40,7 +40,7 @@ class Attention(eqx.Module):
             weights |= {f"{name}_bias": param("bias", heads=width) for name, width in widths.items()}
         if config.bias:
             weights |= {"query_bias": param("bias", heads=widths["query"]), "out_bias": param("bias", width=d)}
-        if config.stock.qk_norm_across_heads:
+        if config.qk_norm_across_heads:
             weights |= {f"{name}_gain": param("gain", heads=widths[name]) for name in ("query", "key")}
         elif config.qk_norm:
             weights |= {f"{name}_gain": param("gain", dim=dim) for name in ("query", "key")}
@@ -53,7 +53,7 @@ class Attention(eqx.Module):
 
     def mix(self, x: Hidden, context: Context) -> Heads:
         """Attend, and return the heads' results side by side."""
-        config = context.config.stock
+        config = context.config
 
         def to_heads(weight: Array, bias: Array | None, gain: Array | None = None) -> Array:
             heads = linear(x, weight, bias).reshape(*x.shape[:2], -1, config.head_size)

@@ -3,7 +3,6 @@
 Texts are packed into rows as separate documents, and the output layer runs only where a continuation is predicted.
 """
 
-import bisect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +17,7 @@ from jaxtyping import Array
 from infra import InputError
 from steps.core.model import loss
 from steps.core.model.sharded import ShardedModel
+from steps.formats.tokens.packing import pack_rows
 
 _SHORTEST_PACKED_ROW, _SHORTEST_ROW = 512, 64
 _MOST_TOKENS_ON_CPU = 2048  # A larger batch is no faster there.
@@ -132,16 +132,10 @@ class ContinuationScorer:
 
 
 def _pack(texts: list[_Text], length: int, *, share_rows: bool) -> list[_Row]:
-    """Put each text, longest first, into the fullest row that has room for it."""
-    rows: list[_Row] = []
-    room: list[tuple[int, int]] = []  # The free tokens and the number of each row, sorted.
-    for text in sorted(texts, key=lambda text: -len(text.ids)):
-        if (index := bisect.bisect_left(room, (len(text.ids), 0))) < len(room):
-            free, number = room.pop(index)
-        else:
-            free, number = length, len(rows)
-            rows.append(_Row())
-        rows[number].add(text)
-        if share_rows:
-            bisect.insort(room, (free - len(text.ids), number))
+    # A text that is counted as a whole row gets one to itself.
+    packed = pack_rows([len(text.ids) if share_rows else length for text in texts], length)
+    rows = [_Row() for _ in packed]
+    for row, indices in zip(rows, packed, strict=True):
+        for index in indices:
+            row.add(texts[index])
     return rows

@@ -20,7 +20,7 @@ from steps.core.model.sharded import ShardedModel
 from steps.core.model.stacks import Layer
 from steps.core.model.transformer import Transformer, Weights
 
-Cache = list[Any]  # For each strand of layers, the keys and the values, both (layers, 1, seq, kv, dim).
+Cache = list[Any]  # For each group of layers, the keys and the values, both (layers, 1, seq, kv, dim).
 Adjust = Callable[[np.ndarray, list[int], int], np.ndarray]  # New logits, given the ids and how many were generated.
 
 _PROMPT_CHUNK = 64
@@ -120,7 +120,7 @@ def _extend(
             stored.extend(
                 lax.dynamic_update_slice_in_dim(old, new, seen, 1) for old, new in zip(before, fresh, strict=True)
             )
-            visible = (distances >= 0) & (distances < (config.stock.sliding_window or length))
+            visible = (distances >= 0) & (distances < (config.sliding_window or length))
             scale = key.shape[-1] ** -0.5
             mixed = jax.nn.dot_product_attention(query, stored[0], stored[1], mask=visible[None, None], scale=scale)
             return mixed[..., : value.shape[-1]]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import Timetable
 from steps.core.mesh.hosts import as_first_host_has
 
 _KEEP_REQUEST_SECONDS = 60  # How often to check for branches that were declared while this run trains.
@@ -15,35 +15,34 @@ class Cadence:
     `steps_to_keep` returns the steps that other runs start from. Every host gets the first host's answer.
     """
 
-    def __init__(self, config: TrainConfig, steps_to_keep: Callable[[], set[int]]) -> None:
-        self._config, self._checkpoints = config, config.trainer.checkpoints
-        self._decay_start = config.optimizer.decay_start(config.steps)
+    def __init__(self, timetable: Timetable, steps_to_keep: Callable[[], set[int]]) -> None:
+        self._timetable = timetable
+        self._checkpoints = timetable.checkpoints
         self._steps_to_keep = steps_to_keep
         self.read_keep_requests()
         self.saved_at = time.monotonic()
 
     def dispatches(self, first: int) -> Iterator[range]:
         """Group the steps from `first` on into dispatches. A group ends early at a step whose state the host needs."""
-        settings = self._config.trainer
-        first_traced, last_traced = settings.profile_steps or (0, 0)
-        for step in range(first, self._config.steps + 1):
-            is_full = step - first + 1 == settings.steps_per_dispatch
+        first_traced, last_traced = self._timetable.profile_steps or (0, 0)
+        for step in range(first, self._timetable.steps + 1):
+            is_full = step - first + 1 == self._timetable.steps_per_dispatch
             if is_full or self.evaluates(step) or self.saves(step) or step in (first_traced - 1, last_traced):
                 yield range(first, step + 1)
                 first = step + 1
 
     def evaluates(self, step: int) -> bool:
-        return step == self._config.steps or is_multiple(step, self._config.eval.steps_per_eval)
+        return step == self._timetable.steps or is_multiple(step, self._timetable.steps_per_eval)
 
     def saves(self, step: int) -> bool:
         is_regular = is_multiple(step, self._checkpoints.every_steps)
-        return is_regular or step == self._config.steps or step in self.requested or self.keeps_for_good(step)
+        return is_regular or step == self._timetable.steps or step in self.requested or self.keeps_for_good(step)
 
     def keeps_for_good(self, step: int) -> bool:
-        return step == self._decay_start or is_multiple(step, self._checkpoints.keep_every)
+        return step == self._timetable.decay_start or is_multiple(step, self._checkpoints.keep_every)
 
     def traces(self, step: int) -> bool:
-        first, last = self._config.trainer.profile_steps or (0, -1)
+        first, last = self._timetable.profile_steps or (0, -1)
         return first <= step <= last
 
     def save_is_overdue(self) -> bool:

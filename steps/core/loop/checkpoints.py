@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
 from infra import InputError
-from steps.config.run import CheckpointConfig
+from steps.config.loop_settings import CheckpointConfig
 from steps.core.axes import by_name, name_of
 from steps.core.loop.orbax_paths import path_for_orbax
 from steps.formats import checkpoint_files

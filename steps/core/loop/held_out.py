@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from infra import InputError
 from steps.config.mixture import Portion, Tokens
+from steps.config.run_length import Windowing
 from steps.core.batches.inputs import Batch
-from steps.core.batches.reading import Cut, held_out_windows, prefetched, read_batch, scored_tokens
+from steps.core.batches.reading import held_out_windows, prefetched, read_batch, scored_tokens
 from steps.core.model.sharded import ShardedModel
 from steps.formats.tokens.token_reader import TokenCache
 
@@ -28,15 +29,17 @@ class HeldOutSets:
     A set may be a list of passages from one cache, each of which is cut into sequences by itself.
     """
 
-    def __init__(self, sets: Mapping[str, Tokens | list[Portion]], cut: Cut, most_sequences: int | None) -> None:
-        self._cut = cut
+    def __init__(
+        self, sets: Mapping[str, Tokens | list[Portion]], windowing: Windowing, most_sequences: int | None
+    ) -> None:
+        self._windowing = windowing
         passages = {
             name: [TokenCache(each) for each in (tokens if isinstance(tokens, list) else [tokens])]
             for name, tokens in sorted(sets.items())
         }
         self.caches = {name: caches[0] for name, caches in passages.items()}
         self._windows = {
-            name: [window for cache in caches for window in held_out_windows(cache, cut, most_sequences)]
+            name: [window for cache in caches for window in held_out_windows(cache, windowing, most_sequences)]
             for name, caches in passages.items()
         }
         if empty := [name for name, windows in self._windows.items() if not windows]:
@@ -58,7 +61,7 @@ class HeldOutSets:
 
         def batch_from(start: int) -> Batch:
             own = [windows[start + row] if start + row < len(windows) else None for row in rows]
-            return model.place(read_batch(own, self._cut), size)
+            return model.place(read_batch(own, self._windowing), size)
 
         nats = math.fsum(map(model.nats, prefetched(batch_from, range(0, len(windows), size))))
         if name not in self.sizes:
@@ -66,5 +69,5 @@ class HeldOutSets:
         return Score(nats, *self.sizes[name])
 
     def _count_tokens_and_bytes(self, name: str) -> tuple[int, float]:
-        sizes = [(len(ids), size) for ids, size in scored_tokens(self._windows[name], self._cut)]
+        sizes = [(len(ids), size) for ids, size in scored_tokens(self._windows[name], self._windowing)]
         return sum(tokens for tokens, _ in sizes), math.fsum(size for _, size in sizes)

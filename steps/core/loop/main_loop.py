@@ -12,27 +12,26 @@ import jax
 from infra.storage import store_for
 from steps.config.mixture import label_of
 from steps.config.model.settings import ModelConfig
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import HeldOutScoring, ResolvedRun
+from steps.config.run_length import TrainingSize
 from steps.config.tracker_protocol import AttemptOutcome
 from steps.core.batches.inputs import Batch
-from steps.core.batches.reading import Cut, TrainingData, prefetched
+from steps.core.batches.reading import TrainingData, prefetched
 from steps.core.loop.cadence import Cadence
 from steps.core.loop.checkpoints import Checkpoints, Saved
 from steps.core.loop.held_out import HeldOutSets
-from steps.core.loop.metrics_log import MetricsLog, Row, to_json
+from steps.core.loop.metrics_log import MetricsLog
 from steps.core.loop.monitor import Diverged, Monitor
 from steps.core.loop.starting_point import starting_point
 from steps.core.loop.tallies import Tallies
 from steps.core.mesh.hosts import Vote, wait_for_all_hosts
 from steps.core.update.fitting import trainer_that_fits
-from steps.formats.huggingface.model_settings import keep_initial_model
+from steps.formats.metrics_file import Row, metrics_url, read_lines, to_line
 from steps.formats.outdated_scores import without_outdated_scores
-from steps.formats.run_result import HeldOutText, Outcome, RunResult, TrainingSize, read_result, write_result
+from steps.formats.run_result import HeldOutText, Outcome, RunResult, read_result, write_result
 from steps.formats.tokens.cache_description import check_separators
-from steps.formats.tokens.chat_template import INITIAL_MODEL, read_chat_format, write_chat_format
 from steps.formats.tokens.run_conversations import check_lengths
 from steps.formats.tokens.token_reader import check_caches
-from steps.formats.tokens.tokenizer_files import TOKENIZER_FILES
 from steps.planner.run_layout import describe_layout
 
 
@@ -49,53 +48,52 @@ class Control:
     doing: Callable[[str], None] = lambda what: None
     # The settings of the evaluation that have changed, each with the last step that was scored before it did.
     changed: dict[str, int] = field(default_factory=dict)
+    before_result: Callable[[], None] = lambda: None  # It is called on one host, just before the result is written.
 
 
-def train(config: TrainConfig, control: Control) -> Outcome | Literal["stopped"]:
+def train(run: ResolvedRun, control: Control) -> Outcome | Literal["stopped"]:
     """Train from the newest checkpoint, or from the start. A run that is stopped has saved a checkpoint."""
-    if control.changed and (earlier := read_result(config.output_path)) and earlier.outcome == "diverged":
-        return _update_diverged(config, earlier, control.changed)
-    run = _Run(config, control)
+    if control.changed and (earlier := read_result(run.folder)) and earlier.outcome == "diverged":
+        return _update_diverged(earlier, run.scoring, control.changed)
+    training = _Training(run, control)
     told: AttemptOutcome = "failed"
     try:
-        outcome = run.to_its_end()
+        outcome = training.to_its_end()
         told = "preempted" if outcome == "stopped" else outcome
     finally:
-        run.log.end_tracking(told)
+        training.log.end_tracking(told)
     wait_for_all_hosts()
     return outcome
 
 
-def _update_diverged(config: TrainConfig, result: RunResult, changed: dict[str, int]) -> Outcome:
+def _update_diverged(result: RunResult, scoring: HeldOutScoring, changed: dict[str, int]) -> Outcome:
     """A run that has diverged has no weights to score again."""
     if jax.process_index() == 0:
-        store, url = store_for(config.output_path), f"{config.output_path}/metrics.jsonl"
-        store.write(url, without_outdated_scores(store.read(url) or b"", dict.fromkeys(changed, result.step)))
-        metrics = {name: value for name, value in result.metrics.items() if not name.startswith("eval")}
-        write_result(replace(result, held_out=_held_out_text(config), metrics=metrics))
+        rows = without_outdated_scores(read_lines(result.folder), dict.fromkeys(changed, result.step))
+        store_for(result.folder).write(metrics_url(result.folder), rows)
+        write_result(result.with_scores({}, _held_out_text(scoring)))
     wait_for_all_hosts()
     return result.outcome
 
 
-def _held_out_text(config: TrainConfig) -> HeldOutText:
-    sets = {name: label_of(tokens) for name, tokens in config.data.validation.items()}
-    return HeldOutText(sets, config.eval_sequences, config.model.max_seq_len, config.overlap)
+def _held_out_text(scoring: HeldOutScoring) -> HeldOutText:
+    sets = {name: label_of(tokens) for name, tokens in scoring.sets.items()}
+    return HeldOutText(sets, scoring.most_sequences, *scoring.windowing)
 
 
-class _Run:
-    def __init__(self, config: TrainConfig, control: Control) -> None:
-        self.config, self.control = config, control
-        warnings = check_lengths(config)
-        self.data = TrainingData(config.data, Cut.of(config), config.batch_size, config.seed, config.batch_ramp)
-        self.held_out = HeldOutSets(config.data.validation, Cut.of(config), config.eval_sequences)
-        self.first_cache, *_ = caches = [*self.data.caches.values(), *self.held_out.caches.values()]
-        check_caches(caches, config.model.vocab_size, self.first_cache.vocabulary.tokenizer_digest)
+class _Training:
+    def __init__(self, run: ResolvedRun, control: Control) -> None:
+        self.run = run
+        self.control = control
+        warnings = check_lengths(run)
+        self.data = TrainingData(run.data)
+        self.held_out = HeldOutSets(run.scoring.sets, run.scoring.windowing, run.scoring.most_sequences)
+        self.first_cache = next(iter(self.data.caches.values()))
+        self._check_caches()
 
-        for cache in caches if config.model.mask_documents else ():
-            check_separators(cache.path)
         control.doing("compiling")
-        self.trainer = trainer_that_fits(config, has_conversations=self.data.has_conversations)
-        self.local_rows = self.trainer.model.local_rows(config.batch_size)
+        self.trainer = trainer_that_fits(run.update, has_conversations=self.data.has_conversations)
+        self.local_rows = self.trainer.model.local_rows(run.update.length.batch_size)
         if jax.process_index() == 0:
             fused = " and ".join(sorted(self.trainer.model.transformer.kernels.fused))
             print(f"layout: {describe_layout(self.trainer.estimate)}" + (f"; kernels: {fused}" if fused else ""))
@@ -103,23 +101,25 @@ class _Run:
                 print(f"warning: {warning}")
 
         self.checkpoints = Checkpoints(
-            config.output_path, config.trainer.checkpoints, control.attempt, control.checkpoints, control.commit
+            run.folder, run.timetable.checkpoints, control.attempt, control.checkpoints, control.commit
         )
-        if control.checkpoints or config.branch or config.initial_weights:
+        if control.checkpoints or run.start.folder:
             control.doing("loading its weights")
-        start = self.checkpoints.restore(self.trainer.abstract_state) or starting_point(self.trainer, self.first_cache)
-        self.first_step, self.state = start.step + 1, start.state
+        restored = self.checkpoints.restore(self.trainer.abstract_state)
+        start = restored or starting_point(run.start, self.trainer, self.first_cache)
+        self.first_step = start.step + 1
+        self.state = start.state
         self.data.carry_on(start.step, start.drawn)
 
         metrics = without_outdated_scores(start.metrics, control.changed) if control.changed else start.metrics
-        if control.changed and start.step == config.steps:
+        if control.changed and start.step == run.timetable.steps:
             metrics = self._scored_again(metrics)
         tallies = Tallies(**start.tallies or {})
-        if start.step == config.inherited_steps:  # A branch is judged by its own steps.
+        if start.step == run.update.length.inherited.steps:  # A branch is judged by its own steps.
             tallies = Tallies(padding=tallies.padding)
-        self.cadence = Cadence(config, control.steps_to_keep)
-        self.log = MetricsLog(config, metrics, writes=jax.process_index() == 0)
-        self.monitor = Monitor(self.trainer, self.log, tallies, control.progress)
+        self.cadence = Cadence(run.timetable, control.steps_to_keep)
+        self.log = MetricsLog(run.folder, run.tracking, metrics, writes=jax.process_index() == 0)
+        self.monitor = Monitor(self.trainer, self.log, run.timetable.log_every, tallies, control.progress)
         self.is_tracing = False
 
     def to_its_end(self) -> Outcome | Literal["stopped"]:
@@ -132,6 +132,7 @@ class _Run:
                 print(reason)
         self.close()
         if outcome != "stopped" and jax.process_index() == 0:
+            self.control.before_result()
             self.write_result(outcome)
         return outcome
 
@@ -163,35 +164,36 @@ class _Run:
         self.log.close()
 
     def write_result(self, outcome: Outcome) -> None:
-        config, metrics, tokenizer = self.config, self.log.last, self.first_cache.path
-        for name in TOKENIZER_FILES:
-            if data := store_for(tokenizer).read(f"{tokenizer}/{name}"):
-                store_for(config.output_path).write(f"{config.output_path}/{name}", data)
-        if source := f"{config.branch.run}/{INITIAL_MODEL}" if config.branch else config.initial_weights:
-            keep_initial_model(source, config.output_path)
-        folders = [cache.path for cache in self.data.caches.values()] + ([config.branch.run] if config.branch else [])
-        if chat := next(filter(None, map(read_chat_format, folders)), None):
-            write_chat_format(config.output_path, chat)
+        model, metrics = self.run.update.model, self.log.last
         size = self._size(metrics["step"])
         result = RunResult(
-            folder=config.output_path,
+            folder=self.run.folder,
             outcome=outcome,
             step=metrics.pop("step"),
             metrics=metrics,
             size=size,
-            seed=config.seed,
-            held_out=_held_out_text(config),
+            seed=self.run.update.seed,
+            held_out=_held_out_text(self.run.scoring),
             tokenizer_digest=self.first_cache.vocabulary.tokenizer_digest,
             checkpoint_names=self.checkpoints.kept,
-            model_fields={each.name: getattr(config.model.stock, each.name) for each in fields(ModelConfig)},
-            has_own_block=config.model.has_own_block,
+            model_fields={each.name: getattr(model, each.name) for each in fields(ModelConfig)},
+            has_own_block=model.has_own_block,
             begin=self.first_cache.vocabulary.begin,
         )
         write_result(result)
 
+    def _check_caches(self) -> None:
+        model, caches = self.run.update.model, [*self.data.caches.values(), *self.held_out.caches.values()]
+        check_caches(caches, model.vocab_size, self.first_cache.vocabulary.tokenizer_digest)
+        if model.mask_documents:
+            for cache in caches:
+                check_separators(cache.path)
+
     def _size(self, step: int) -> TrainingSize:
         """Return the size of the whole run, less its padding. If it diverged at `step`, the padding is extrapolated."""
-        size, (places, _) = TrainingSize(**self.config.figures), self.config.spent_by(step)
+        rule = self.run.update
+        size = rule.size
+        places, _ = rule.length.spent_by(step, rule.model)
         return replace(size, tokens=size.tokens - self.monitor.tallies.padding * size.tokens // places)
 
     def _fetch(self, steps: range) -> tuple[range, Batch]:
@@ -211,10 +213,10 @@ class _Run:
         self.monitor.restart_clock()
 
     def _evaluate(self) -> dict[str, float]:
-        model, settings, metrics = self.trainer.model, self.config.eval, dict[str, float]()
-        if settings.eval_current:
+        model, scoring, metrics = self.trainer.model, self.run.scoring, dict[str, float]()
+        if scoring.of_weights:
             metrics |= self.held_out.evaluate(model.with_weights(self.state.weights), "eval")
-        if settings.eval_ema and self.state.average is not None:
+        if scoring.of_average and self.state.average is not None:
             metrics |= self.held_out.evaluate(model.with_weights(self.state.average), "eval_ema")
         return metrics
 
@@ -223,7 +225,7 @@ class _Run:
         self.control.doing("scoring its final weights again")
         *earlier, last = metrics.splitlines(keepends=True)
         row = {name: value for name, value in json.loads(last).items() if not name.startswith(("eval/", "eval_ema/"))}
-        return b"".join(earlier) + json.dumps(to_json(row | self._evaluate())).encode() + b"\n"
+        return b"".join(earlier) + to_line(row | self._evaluate())
 
     def _save(self, step: int) -> None:
         self.cadence.read_keep_requests()
@@ -238,6 +240,6 @@ class _Run:
         jax.block_until_ready(self.state)
         self.is_tracing = wanted
         if wanted:
-            jax.profiler.start_trace(f"{self.config.output_path}/profile")
+            jax.profiler.start_trace(f"{self.run.folder}/profile")
         else:
             jax.profiler.stop_trace()

@@ -1,36 +1,28 @@
 """Write `metrics.jsonl`, and pass its rows on to the trackers."""
 
 import json
-import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 from infra.storage import store_for
 from infra.storage.schemes import is_remote
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import Tracking
 from steps.config.tracker_protocol import AttemptOutcome
 from steps.core.loop.tracker_feeds import close_feeds, open_feeds
-
-Row = dict[str, Any]
-
-
-def to_json(row: Row) -> Row:
-    """Replace NaN and infinity, which JSON lacks, with None."""
-    return {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in row.items()
-    }
+from steps.formats.metrics_file import Row, metrics_url, to_line
 
 
 class MetricsLog:
     """Rewrites the whole file in the background, so a reader never sees half a row and a bucket needs no append."""
 
-    def __init__(self, config: TrainConfig, earlier: bytes, *, writes: bool) -> None:
-        self._url, self._text, self._writes = f"{config.output_path}/metrics.jsonl", bytearray(earlier), writes
+    def __init__(self, folder: str, tracking: Tracking, earlier: bytes, *, writes: bool) -> None:
+        self._url = metrics_url(folder)
+        self._text = bytearray(earlier)
+        self._writes = writes
         self._pool = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._due = 0.0
-        self._feeds = open_feeds(config.trackers if writes else [], config, earlier)
+        self._feeds = open_feeds(folder, tracking, earlier) if writes else []
 
     @property
     def text(self) -> bytes:
@@ -41,7 +33,7 @@ class MetricsLog:
         return json.loads(self._text.rstrip().rpartition(b"\n")[2] or b"{}")
 
     def add(self, row: Row) -> None:
-        self._text += (line := json.dumps(to_json(row)).encode() + b"\n")
+        self._text += (line := to_line(row))
         for feed in self._feeds:
             feed.put(line)
         if self._writes and time.monotonic() > self._due and (self._writing is None or self._writing.done()):

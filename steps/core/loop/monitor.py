@@ -9,10 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from steps.config.model.settings import training_flops
 from steps.core.loop.cadence import is_multiple
-from steps.core.loop.metrics_log import MetricsLog, Row
+from steps.core.loop.metrics_log import MetricsLog
 from steps.core.loop.tallies import Tallies
 from steps.core.update.trainer import StepMetrics, Trainer
+from steps.formats.metrics_file import Row
 from steps.formats.skipped_steps import SKIPPED
 
 
@@ -24,9 +26,13 @@ class Monitor:
     """Reads each dispatch's metrics while the next dispatch runs, so that the devices never wait for the host."""
 
     def __init__(
-        self, trainer: Trainer, log: MetricsLog, tallies: Tallies, progress: Callable[[int, Row], None]
+        self, trainer: Trainer, log: MetricsLog, log_every: int, tallies: Tallies, progress: Callable[[int, Row], None]
     ) -> None:
-        self._trainer, self._config, self._log, self._progress = trainer, trainer.config, log, progress
+        self._rule = trainer.rule
+        self._peak_flops_per_second = trainer.peak_flops_per_second
+        self._log = log
+        self._log_every = log_every
+        self._progress = progress
         self._unread: tuple[range, StepMetrics] | None = None
         self.tallies = tallies
         self.restart_clock()
@@ -52,10 +58,10 @@ class Monitor:
         checked = [value for name, value in row.items() if name.endswith("/loss")]
         if not skips_overflows:
             checked.append(row["grad/norm"])
-        problem = self.tallies.why_untrained(self._config)
+        problem = self.tallies.why_untrained(self._rule)
         if not weights_are_finite or not all(map(math.isfinite, checked)):
             problem = "a loss, a gradient or a weight is not finite"
-        if always_log or problem or is_multiple(row["step"], self._config.trainer.log_every):
+        if always_log or problem or is_multiple(row["step"], self._log_every):
             self._log.add(row)
         self._progress(row["step"], row)
         if problem:
@@ -68,22 +74,22 @@ class Monitor:
     def _read(self) -> list[Row]:
         if self._unread is None:
             return []
-        (steps, metrics), self._unread, config = self._unread, None, self._config
+        (steps, metrics), self._unread = self._unread, None
         by_step = _split_by_step(metrics, steps)
         padding = sum(int(each.losses.padding or 0) for each in by_step)
         speed = self._speed(steps, padding, time.monotonic() - self._read_at)
         self.restart_clock()
         return [
-            _training_row(step, config.optimizer.learning_rate_at(step, config.steps), each) | speed
+            _training_row(step, self._rule.learning_rate_at(step), each) | speed
             for step, each in zip(steps, by_step, strict=True)
         ]
 
     def _speed(self, steps: range, padding: int, seconds: float) -> Row:
         """Padding is no token, but it does take FLOPs."""
-        places = self._config.sequences_between(steps[0] - 1, steps[-1]) * self._config.model.max_seq_len / seconds
-        flops = 3 * self._config.model.flops_per_token * places
+        places = self._rule.length.sequences_between(steps[0] - 1, steps[-1]) * self._rule.model.max_seq_len / seconds
+        flops = training_flops(self._rule.model, 1) * places
         speed = {"throughput/tokens_per_second": places - padding / seconds, "throughput/flops_per_second": flops}
-        if peak := self._trainer.peak_flops_per_second:
+        if peak := self._peak_flops_per_second:
             speed["throughput/mfu"] = flops / peak
         return speed
 
@@ -119,7 +125,7 @@ def _training_row(step: int, learning_rate: float, metrics: StepMetrics) -> Row:
     return row | {f"block/{name}": float(by_layer.mean()) for name, by_layer in logged.items()}
 
 
-def _by_name(strands: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+def _by_name(groups: list[dict[str, Any]]) -> dict[str, np.ndarray]:
     """Join the values of all layers that report a name."""
-    names = sorted({name for strand in strands for name in strand})
-    return {name: np.concatenate([strand[name] for strand in strands if name in strand]) for name in names}
+    names = sorted({name for group in groups for name in group})
+    return {name: np.concatenate([group[name] for group in groups if name in group]) for name in names}

@@ -5,7 +5,7 @@ from typing import Any
 
 from infra import InputError
 from steps.config.branch import Branch
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import Start
 from steps.core.loop.checkpoints import Saved, load, load_saved
 from steps.core.model.huggingface_weights import load_weights
 from steps.core.update.trainer import Trainer
@@ -22,20 +22,20 @@ from steps.formats.tokens.token_reader import TokenCache, check_caches
 from steps.formats.tokens.tokenizer_files import read_tokenizer
 
 
-def starting_point(trainer: Trainer, tokens: TokenCache) -> Saved:
-    config, weights = trainer.config, None
-    if config.branch:
-        parent = require_result(config.branch.run)
-        check_caches([tokens], config.model.vocab_size, parent.tokenizer_digest)
-        _check_beginning(config, parent.begin, tokens)
-        return _from_branch(trainer, config.branch, parent)
-    if config.initial_weights:
-        _check_encoding(config, config.initial_weights, tokens)
-        weights = load_weights(config.initial_weights, trainer.model.transformer, trainer.abstract_state.weights)
+def starting_point(start: Start, trainer: Trainer, tokens: TokenCache) -> Saved:
+    if start.branch:
+        parent = require_result(start.branch.run)
+        check_caches([tokens], trainer.rule.model.vocab_size, parent.tokenizer_digest)
+        _check_beginning(start, parent.begin, tokens)
+        return _from_branch(trainer, start.branch, parent)
+    weights = None
+    if start.initial_weights:
+        _check_encoding(start, start.initial_weights, tokens)
+        weights = load_weights(start.initial_weights, trainer.model.transformer, trainer.abstract_state.weights)
     return Saved(0, trainer.initial_state(weights), b"", {})
 
 
-def _check_encoding(config: TrainConfig, folder: str, tokens: TokenCache) -> None:
+def _check_encoding(start: Start, folder: str, tokens: TokenCache) -> None:
     """The plan checks this too, but only once the weights have been fetched."""
     model, data = read_tokenizer(folder), read_tokenizer(tokens.path)
     if model and data:
@@ -45,12 +45,12 @@ def _check_encoding(config: TrainConfig, folder: str, tokens: TokenCache) -> Non
         for warning in (*differences_in_splitting(model, data), *(() if tokens.conversations else beginning)):
             print(f"warning: {warning}")
     if model and expects_begin_token(model):
-        _check_beginning(config, model.leading_ids, tokens)
+        _check_beginning(start, model.leading_ids, tokens)
 
 
-def _check_beginning(config: TrainConfig, begin: Sequence[int], tokens: TokenCache) -> None:
+def _check_beginning(start: Start, begin: Sequence[int], tokens: TokenCache) -> None:
     """A Megatron pair does not say how its documents begin, so the first ids are looked at too."""
-    if not begin or config.data.drops_begin_token or tokens.conversations:
+    if not begin or start.may_drop_begin_token or tokens.conversations:
         return
     begins = bool(tokens.vocabulary.begin) or tokens.read(0, len(begin)).tolist() == list(begin)
     if problem := why_begin_token_is_lost(True, begins):

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import UpdateRule
 from steps.formats.skipped_steps import MOST_SKIPPED_IN_A_ROW, most_skipped_steps
 
 
@@ -20,9 +20,9 @@ class Tallies:
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if is_skipped else 0
         self.without_gradient += grad_norm == 0
 
-    def why_untrained(self, config: TrainConfig) -> str | None:
+    def why_untrained(self, rule: UpdateRule) -> str | None:
         """Return the reason and the remedy, if so many steps did nothing that the run cannot count as trained."""
-        steps, scale = config.steps - config.inherited_steps, config.trainer.loss_scale
+        steps, scale = rule.length.own_steps, rule.loss_scale
         remedy = "use bfloat16, or lower the learning rate"
         if scale != "dynamic":
             remedy = 'lower loss_scale, or set it to "dynamic"'

@@ -8,10 +8,10 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from infra.errors import require_format
 from infra.storage import store_for
+from steps.config.resolved_run import Tracking
 from steps.config.tracker_protocol import AttemptOutcome, TrackedRun, Tracker
 
 FORMAT = 1
@@ -50,16 +50,16 @@ class Feed:
             print(f"warning: {self._name} failed, and training goes on without it: {error}")
 
 
-def open_feeds(trackers: Sequence[Tracker], config: Any, earlier: bytes) -> list[Feed]:
-    if not trackers:
+def open_feeds(folder: str, tracking: Tracking, earlier: bytes) -> list[Feed]:
+    if not tracking.trackers:
         return []
-    store, url = store_for(config.output_path), f"{config.output_path}/tracking.json"
+    store, url = store_for(folder), f"{folder}/tracking.json"
     if (data := store.read(url)) is None:
         store.write(url, data := json.dumps({"format": FORMAT, "id": os.urandom(8).hex()}).encode())
     about = json.loads(data)
     require_format(url, about["format"], FORMAT)
-    run = TrackedRun(about["id"], config.run_id, config.output_path, config)
-    return [Feed(tracker, run, earlier) for tracker in trackers]
+    run = TrackedRun(about["id"], tracking.name, folder, tracking.config)
+    return [Feed(tracker, run, earlier) for tracker in tracking.trackers]
 
 
 def close_feeds(feeds: Sequence[Feed], outcome: AttemptOutcome) -> None:

@@ -17,9 +17,9 @@ from steps.core.model.stacks import Stacks
 def block_digest(config: ModelConfig) -> str:
     """Hash each layer's weight names, operations and constants. Another version of JAX may give another digest."""
     digest = hashlib.sha256()
-    for strand in Stacks(config).strands:
-        trace = trace_block(strand.first.params, strand.first.config)
-        layers = list(strand.numbers), list(by_name(strand.first.params)), trace.attention
+    for group in Stacks(config).groups:
+        trace = trace_block(group.first.params, group.first.config)
+        layers = list(group.numbers), list(by_name(group.first.params)), trace.attention
         for part in (layers, *map(_constant, trace.constants), *_parts(trace.jaxpr)):
             digest.update(repr(part).encode())
     return digest.hexdigest()

@@ -25,8 +25,8 @@ class _Uncountable(Exception):
 def measure(config: ModelConfig) -> OwnBlockSizes:
     weights, flops, guess, uncounted, unused = 0, 0, 0, None, set[str]()
     stacks = Stacks(config)
-    for strand in stacks.strands:
-        settings, own, layers = strand.first.config, strand.first.params, len(strand.numbers)
+    for group in stacks.groups:
+        settings, own, layers = group.first.config, group.first.params, len(group.numbers)
         stock = Block.declare(settings)
         weights += layers * (_elements(own) - _elements(stock))
         guess += layers * 2 * (_elements(own, "matrix") - _elements(stock, "matrix"))
@@ -39,7 +39,7 @@ def measure(config: ModelConfig) -> OwnBlockSizes:
             uncounted = f"its block cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
     kinds = repr([(_class_names(layer.params), by_name(layer.params)) for layer in stacks.layers])
     digest = hashlib.sha256(kinds.encode()).hexdigest()
-    averages = any(_averages_tokens(strand.first.params, strand.first.config) for strand in stacks.strands)
+    averages = any(_averages_tokens(group.first.params, group.first.config) for group in stacks.groups)
     return OwnBlockSizes(weights, guess if uncounted else flops, uncounted, digest, sorted(unused), averages)
 
 

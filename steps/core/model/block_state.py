@@ -21,12 +21,12 @@ def with_next_state(stacks: Stacks, before: PyTree, trained: PyTree, reports: Se
         lambda declared, old, new: old if declared.role == "state" else new, stacks.params, before, trained
     )
     flat = [jax.tree.flatten(stack) for stack in as_list(kept)]
-    for strand, report in zip(stacks.strands, reports, strict=True):
-        declared = jax.tree.leaves(strand.first.params)
+    for group, report in zip(stacks.groups, reports, strict=True):
+        declared = jax.tree.leaves(group.first.params)
         places = [place for place, each in enumerate(declared) if each.role == "state"]
-        if places or hasattr(strand.first.params, "next_state"):
-            after = jax.vmap(partial(_next_leaves, strand.first))(stacks.blocks_of(strand, before), report.observed)
-            leaves, rows = flat[strand.first.stack][0], slice(strand.rows.start, strand.rows.stop, strand.rows.step)
+        if places or hasattr(group.first.params, "next_state"):
+            after = jax.vmap(partial(_next_leaves, group.first))(stacks.blocks_of(group, before), report.observed)
+            leaves, rows = flat[group.first.stack][0], slice(group.rows.start, group.rows.stop, group.rows.step)
             for place in places:
                 leaves[place] = leaves[place].at[rows].set(after[place])
     return as_stored([jax.tree.unflatten(structure, leaves) for leaves, structure in flat])

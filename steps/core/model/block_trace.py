@@ -47,7 +47,7 @@ def trace_block(params: PyTree, config: ModelConfig, *, with_padding: bool = Fal
 
     def call(block: Any, x: Array, positions: Array, *shares: Array) -> Array:
         # With a TPU's portable kernels the experts are one grouped product, and elsewhere they are loops.
-        in_window = partial(attend, window=config.stock.sliding_window)
+        in_window = partial(attend, window=config.sliding_window)
         context = Context(config, "tpu", rotation_at(positions, config), in_window, kernels=KernelSet("tpu"))
         if shares:
             weights = TokenWeights(shares[0], jnp.zeros_like(positions))
@@ -64,7 +64,7 @@ def trace_block(params: PyTree, config: ModelConfig, *, with_padding: bool = Fal
 def kernel_uses(config: ModelConfig, tensor: int = 1, *, has_conversations: bool = False) -> Iterator[Use]:
     """Yield what the model asks of the kernels on one device, where `tensor` devices share each layer."""
     is_masked = config.mask_documents or has_conversations
-    for layer in (strand.first for strand in Stacks(config).strands):
+    for layer in (group.first for group in Stacks(config).groups):
         for query, key, value, window in trace_block(layer.params, layer.config).attention:
             window = window if window and window < key[1] else None
             yield AttentionUse(key[1], query[2] // key[2], key[3], value[3], is_masked, window)

@@ -38,7 +38,7 @@ class _Piece(NamedTuple):
 
 def load_weights(folder: str, model: Transformer, target: Weights) -> Weights:
     """Load a Hugging Face model's weights, with the shapes, types and shardings of `target`."""
-    config, family = model.config.stock, check_weights_suit(folder, model.config)
+    config, family = model.config, check_weights_suit(folder, model.config)
     tensors, arrays = _Tensors(folder), []
     for ours, layers, leaf in model.named_weights(target):
         whole = np.zeros(leaf.shape, leaf.dtype)

@@ -23,14 +23,14 @@ class Losses(NamedTuple):
     """The losses of one step, averaged over the global batch."""
 
     cross_entropy: Float[Array, ""]
-    reports: list[Report]  # For each strand of layers, stacked by layer.
+    reports: list[Report]  # For each group of layers, stacked by layer.
     padding: Int[Array, ""] | None = None  # With conversations, how many places of the global batch are padding.
 
     @property
     def routing(self) -> Routing | None:
         """The figures of all layers that have experts. It is for the host, once the losses have been fetched."""
         routed = [report.routing for report in self.reports if report.routing]
-        return jax.tree.map(lambda *strands: np.concatenate(strands), *routed) if routed else None
+        return jax.tree.map(lambda *groups: np.concatenate(groups), *routed) if routed else None
 
 
 def loss_and_gradients(

@@ -25,7 +25,7 @@ class Layer(NamedTuple):
     row: int  # The layer's place in its stack.
 
 
-class Strand(NamedTuple):
+class LayerGroup(NamedTuple):
     """The layers at one place of a repeating pattern."""
 
     first: Layer
@@ -33,7 +33,7 @@ class Strand(NamedTuple):
     rows: range
 
 
-# It takes the input, the block, its strand's first layer, its number and an extra input. It adds an extra output.
+# It takes the input, the block, its group's first layer, its number and an extra input. It adds an extra output.
 Visit = Callable[[Array, Any, Layer, Any, Any], tuple[Array, Any]]
 
 
@@ -49,7 +49,7 @@ class Stacks:
             stack = layouts.index(layout)
             self.layers.append(Layer(settings, block, stack, len(self.numbers_in(stack))))
         self._loops = list(self._find_loops())
-        self.strands = [strand for loop in self._loops for strand in loop]
+        self.groups = [group for loop in self._loops for group in loop]
         self.params = as_stored([self._stacked_params(stack) for stack in range(len(layouts))])
 
     def numbers_in(self, stack: int) -> list[int]:
@@ -58,20 +58,20 @@ class Stacks:
     def run(
         self, visit: Visit, x: Array, blocks: PyTree, extras: Sequence[Any] | None = None, *, unroll: bool = False
     ) -> tuple[Array, list[Any]]:
-        """Pass `x` through all layers. The extra inputs and outputs are listed by strand, and stacked by layer."""
+        """Pass `x` through all layers. The extra inputs and outputs are listed by group, and stacked by layer."""
         outputs: list[Any] = []
         for loop in self._loops:
 
-            def body(x: Array, inputs: list[Any], loop: list[Strand] = loop) -> tuple[Array, list[Any]]:
+            def body(x: Array, inputs: list[Any], loop: list[LayerGroup] = loop) -> tuple[Array, list[Any]]:
                 found = []
-                for strand, (number, block, extra) in zip(loop, inputs, strict=True):
-                    x, output = visit(x, block, strand.first, number, extra)
+                for group, (number, block, extra) in zip(loop, inputs, strict=True):
+                    x, output = visit(x, block, group.first, number, extra)
                     found.append(output)
                 return x, found
 
             inputs = [
-                (strand.numbers, self.blocks_of(strand, blocks), extras[place] if extras else None)
-                for place, strand in enumerate(loop, len(outputs))
+                (group.numbers, self.blocks_of(group, blocks), extras[place] if extras else None)
+                for place, group in enumerate(loop, len(outputs))
             ]
             if unroll:
                 x, found = _unrolled(body, x, inputs)
@@ -80,17 +80,17 @@ class Stacks:
             outputs += found
         return x, outputs
 
-    def blocks_of(self, strand: Strand, blocks: PyTree) -> PyTree:
-        """Return a strand's part of its stack, as an instance of the class that its layers declared."""
-        stack, rows = as_list(blocks)[strand.first.stack], strand.rows
+    def blocks_of(self, group: LayerGroup, blocks: PyTree) -> PyTree:
+        """Return a group's part of its stack, as an instance of the class that its layers declared."""
+        stack, rows = as_list(blocks)[group.first.stack], group.rows
         leaves = [lax.slice_in_dim(leaf, rows[0], rows[-1] + 1, rows.step) for leaf in jax.tree.leaves(stack)]
-        return jax.tree.unflatten(jax.tree.structure(strand.first.params), leaves)
+        return jax.tree.unflatten(jax.tree.structure(group.first.params), leaves)
 
     def _stacked_params(self, stack: int) -> PyTree:
         numbers = self.numbers_in(stack)
         return jax.tree.map(lambda declared: declared.stacked(len(numbers)), self.layers[numbers[0]].params)
 
-    def _find_loops(self) -> Iterator[list[Strand]]:
+    def _find_loops(self) -> Iterator[list[LayerGroup]]:
         """From the first layer on, take the repeating pattern that covers most layers, or else a single layer."""
         kinds = [(layer.config, layer.stack, jax.tree.structure(layer.params)) for layer in self.layers]
         codes, start = [kinds.index(kind) for kind in kinds], 0
@@ -101,7 +101,7 @@ class Stacks:
             pattern, end = self.layers[start : start + period], start + period * repeats
             strides = [sum(other.stack == layer.stack for other in pattern) for layer in pattern]
             yield [
-                Strand(layer, range(number, end, period), range(layer.row, layer.row + stride * repeats, stride))
+                LayerGroup(layer, range(number, end, period), range(layer.row, layer.row + stride * repeats, stride))
                 for number, (layer, stride) in enumerate(zip(pattern, strides, strict=True), start)
             ]
             start = end

@@ -61,7 +61,7 @@ class Transformer:
 
     @cached_property
     def params(self) -> Weights:
-        config = self.config.stock
+        config = self.config
         positions = param("embedding", positions=config.learned_positions or 0, embed=config.hidden_dim)
         table = partial(param, vocab=config.vocab_size, embed=config.hidden_dim)
         return Weights(
@@ -89,7 +89,7 @@ class Transformer:
         random_keys: Array | None = None,
         token_weights: TokenWeights | None = None,
     ) -> tuple[Hidden, list[Report]]:
-        """Return the final hidden states, and for each strand of layers what they reported, stacked by layer.
+        """Return the final hidden states, and for each group of layers what they reported, stacked by layer.
 
         `segments` numbers the documents in each sequence. Dropout needs `random_keys`, one for each sequence.
         """
@@ -105,7 +105,7 @@ class Transformer:
         def visit(x: Hidden, block: Any, layer: Layer, number: Any, _: None) -> tuple[Hidden, Report]:
             def call(x: Hidden, block: Any, number: Any) -> tuple[Hidden, Report]:
                 config, report = layer.config, Report(None, {}, {}, {})
-                in_window = partial(attend_in(number), window=config.stock.sliding_window)
+                in_window = partial(attend_in(number), window=config.sliding_window)
                 context = Context(
                     config,
                     self.platform,
@@ -124,16 +124,16 @@ class Transformer:
             if unroll or self._must_run_once(layer):
                 return call(x, block, number)
             # Unless a layer has a loop to itself, XLA would move its recomputation earlier, and keep the results.
-            numbers = next(strand.numbers for strand in self.stacks.strands if strand.first is layer)
+            numbers = next(group.numbers for group in self.stacks.groups if group.first is layer)
             needs_barrier = len(numbers) == 1 or numbers.step > 1
             return jax.checkpoint(call, prevent_cse=needs_barrier, policy=policy_for(self.recompute))(x, block, number)
 
-        x = dropout(self.embed(weights, tokens, positions), random_keys, self.config.stock.dropout, "embedding")
+        x = dropout(self.embed(weights, tokens, positions), random_keys, self.config.dropout, "embedding")
         x, reports = self.stacks.run(visit, x, weights.blocks, unroll=unroll)
         return self.finish(weights, x), reports
 
     def _attention(self, segments: Array | None, random_keys: Array | None, layer: Any) -> Callable[..., Array]:
-        if random_keys is None or not (rate := self.config.stock.attention_dropout):
+        if random_keys is None or not (rate := self.config.attention_dropout):
             return partial(attention, segments=segments, kernels=self.kernels)
         own_keys = jax.vmap(lambda key: key_for(key, layer, "attention weights"))(random_keys)
         return partial(dropout_attention, segments=segments, random_keys=own_keys, rate=rate)
@@ -149,7 +149,7 @@ class Transformer:
         table = self._gather(weights.embedding, self.params.embedding)
         rows = tokens - lax.axis_index("tensor") * len(table)
         found = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        x = sum_over("tensor", (found * self.config.stock.embedding_scale).astype(self.precision.compute))
+        x = sum_over("tensor", (found * self.config.embedding_scale).astype(self.precision.compute))
         if weights.positions is not None:
             x += self._gather(weights.positions, self.params.positions)[positions].astype(x.dtype)
         if weights.embedding_norm:
@@ -186,6 +186,6 @@ class Transformer:
         # With unit scaling, weights stay in float32 until their matmul, so that a gradient is divided by the batch
         # before it is rounded.
         weights = gather(weights, params, "float32" if self.config.unit_scale else dtype)
-        if self.config.stock.zero_centered_gains:
+        if self.config.zero_centered_gains:
             weights = jax.tree.map(lambda weight, each: 1 + weight if each.role == "gain" else weight, weights, params)
         return unit_scaling.scale_weights(weights, params, self.batch_tokens) if self.config.unit_scale else weights

@@ -9,7 +9,7 @@ from jax.experimental import topologies
 
 from infra import InputError
 from infra.hardware import ACCELERATORS, TPU_SLICES, Accelerator
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import UpdateRule
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.update.fitting import memory_of
 from steps.core.update.trainer import Trainer
@@ -22,13 +22,13 @@ _GPUS = {"a100": (8, 108, 164), "h100": (9, 132, 228), "h200": (9, 132, 228), "b
 _NAMES_IN_PROGRAM = {"splash": "splash_mha", "megablox": "gmm", "flash": "flash_forward", "grouped": "grouped_product"}
 
 
-def compile_step(config: TrainConfig, estimate: Estimate, has_conversations: bool = False) -> Any:
+def compile_step(rule: UpdateRule, estimate: Estimate, has_conversations: bool = False) -> Any:
     """Call this in a fresh process. cuDNN compiles only on a GPU, so flash attention stands in for it."""
     hardware, count = estimate.stages[0].hardware, estimate.layout.devices
     jax.config.update("jax_platforms", "cpu")
     devices = {"cpu": _cpus, "gpu": _gpus, "tpu": _tpus}[hardware.kind](hardware, count)
     kernels = KernelSet.all_for(hardware.kind).without("cudnn")
-    return Trainer(config, devices, estimate=estimate, kernels=kernels, has_conversations=has_conversations).compiled
+    return Trainer(rule, devices, estimate=estimate, kernels=kernels, has_conversations=has_conversations).compiled
 
 
 def describe_compiled(compiled: Any) -> dict[str, Any]:

@@ -5,17 +5,17 @@ from typing import Any
 
 import jax
 
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import UpdateRule
 from steps.core.mesh.devices import hardware_of
 from steps.core.mesh.hosts import largest_among_hosts
 from steps.core.update.trainer import Trainer
-from steps.planner import Hardware
+from steps.planner import Estimate, Hardware
 from steps.planner.hardware import GIB
-from steps.planner.run_layout import describe_layout, has_room, leaner_layout
+from steps.planner.run_layout import Trial, describe_layout, training_layout, try_layouts
 
 
 def trainer_that_fits(
-    config: TrainConfig,
+    rule: UpdateRule,
     devices: list[Any] | None = None,
     hardware: Hardware | None = None,
     *,
@@ -24,17 +24,22 @@ def trainer_that_fits(
     """If the run's settings allow no layout that fits, return the leanest. All hosts end with the same one."""
     devices = devices or jax.devices()
     hardware = hardware or hardware_of(devices)
-    trainer = Trainer(config, devices, hardware=hardware, has_conversations=has_conversations)
-    while not has_room(hardware, needed := largest_among_hosts(_bytes_needed(trainer), devices)):
-        leaner = leaner_layout(config, trainer.estimate, needed)
-        amount = f"{needed / GIB:.3g} GiB of" if math.isfinite(needed) else "more than"
-        remedy = f"trying {describe_layout(leaner)}" if leaner else "the run's settings allow no leaner layout"
-        layout, memory = describe_layout(trainer.estimate), hardware.memory_bytes / GIB
-        print(f"warning: with {layout}, the step needs {amount} a device's {memory:.3g} GiB; {remedy}", flush=True)
-        if not leaner:
-            break
-        trainer = Trainer(config, devices, estimate=leaner, has_conversations=has_conversations)
-    return trainer
+
+    def compile_for(estimate: Estimate) -> tuple[Trainer, float]:
+        trainer = Trainer(rule, devices, estimate=estimate, has_conversations=has_conversations)
+        return trainer, largest_among_hosts(_bytes_needed(trainer), devices)
+
+    for trial in try_layouts(rule.layout, training_layout(rule, hardware, len(devices)), compile_for):
+        if not trial.has_room:
+            print(f"warning: {_describe_shortage(trial, hardware)}", flush=True)
+    return trial.compiled
+
+
+def _describe_shortage(trial: Trial[Trainer], hardware: Hardware) -> str:
+    amount = f"{trial.needed_bytes / GIB:.3g} GiB of" if math.isfinite(trial.needed_bytes) else "more than"
+    remedy = f"trying {describe_layout(trial.leaner)}" if trial.leaner else "the run's settings allow no leaner layout"
+    layout, memory = describe_layout(trial.estimate), hardware.memory_bytes / GIB
+    return f"with {layout}, the step needs {amount} a device's {memory:.3g} GiB; {remedy}"
 
 
 def _bytes_needed(trainer: Trainer) -> float:

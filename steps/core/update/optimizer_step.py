@@ -13,8 +13,7 @@ from jaxtyping import Array
 
 from steps.config.batch_ramp import stages_of
 from steps.config.optimizer import OptimizerConfig
-from steps.config.precision import Precision
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import UpdateRule
 from steps.core.blocks import unit_scaling
 from steps.core.blocks.context import Report
 from steps.core.model.block_state import with_next_state
@@ -37,14 +36,14 @@ class TrainState(NamedTuple):
     loss_scale: LossScale | None
 
 
-def state_around(weights: Weights, params: Weights, config: TrainConfig) -> TrainState:
+def initial_state(weights: Weights, params: Weights, rule: UpdateRule) -> TrainState:
     """Return the initial state of a run that begins with these weights."""
-    settings, wide = config.trainer, _in_float32(weights)
-    scale = _FIRST_DYNAMIC_SCALE if settings.loss_scale == "dynamic" else settings.loss_scale
+    wide = _in_float32(weights)
+    scale = _FIRST_DYNAMIC_SCALE if rule.loss_scale == "dynamic" else rule.loss_scale
     return TrainState(
         weights,
-        config.optimizer.build(0.0, params).init(wide),
-        None if settings.ema_beta is None else jax.tree.map(jnp.copy, wide),
+        rule.optimizer.build(0.0, params).init(wide),
+        None if rule.ema_beta is None else jax.tree.map(jnp.copy, wide),
         None if scale is None else LossScale(jnp.float32(scale), jnp.int32(0)),
     )
 
@@ -60,42 +59,41 @@ def apply_gradients(
     learning_rate: Array,
     step: Array,
     model: Transformer,
-    config: TrainConfig,
+    rule: UpdateRule,
 ) -> tuple[TrainState, Array]:
     """Return the next state and the gradients' norm. The `gradients` are those of the scaled loss."""
-    gradients, norm = unscale_and_clip(gradients, loss_scale_of(state), config.optimizer.max_grad_norm)
+    gradients, norm = unscale_and_clip(gradients, loss_scale_of(state), rule.optimizer.max_grad_norm)
 
     wide, params = _in_float32(state.weights), model.params
-    updates, optimizer = (
-        optimizer_at(step, config).build(learning_rate, params).update(gradients, state.optimizer, wide)
-    )
-    if config.model.unit_scale:
+    updates, optimizer = optimizer_at(step, rule).build(learning_rate, params).update(gradients, state.optimizer, wide)
+    if rule.model.unit_scale:
         updates = unit_scaling.slow_vectors(updates, params)
-    weights = round_weights(optax.apply_updates(wide, updates), Precision.parse(config.mp).params, step)
+    weights = round_weights(optax.apply_updates(wide, updates), rule.precision.params, step)
     blocks = with_next_state(model.stacks, state.weights.blocks, weights.blocks, reports)
     weights = eqx.tree_at(lambda each: each.blocks, weights, blocks)
 
-    average = moving_average(state.average, weights, config.trainer.ema_beta)
+    average = moving_average(state.average, weights, rule.ema_beta)
     after = TrainState(weights, optimizer, average, state.loss_scale)
 
     if state.loss_scale:
         after = skip_on_overflow(state, after, jnp.isfinite(norm))
-        if config.trainer.loss_scale == "dynamic":
+        if rule.loss_scale == "dynamic":
             after = after._replace(loss_scale=adapt_loss_scale(state.loss_scale, jnp.isfinite(norm)))
     return after, norm
 
 
-def optimizer_at(step: Array, config: TrainConfig) -> OptimizerConfig:
+def optimizer_at(step: Array, rule: UpdateRule) -> OptimizerConfig:
     """Return the optimizer with the weight decay of `step`, which follows the sequences that were read before it."""
-    if not (ramp := config.optimizer.weight_decay_ramp):
-        return config.optimizer
-    bends = [stage.steps_before for stage in stages_of(config.batch_size, config.batch_ramp)]
-    steps = [*(bend for bend in bends if bend < config.steps), config.steps]
-    shares = [config.sequences_between(0, each) / config.sequences_between(0, config.steps) for each in steps]
+    if not (ramp := rule.optimizer.weight_decay_ramp):
+        return rule.optimizer
+    length = rule.length
+    bends = [stage.steps_before for stage in stages_of(length.batch_size, length.batch_ramp)]
+    steps = [*(bend for bend in bends if bend < length.steps), length.steps]
+    shares = [length.sequences_by(each) / length.sequences_by(length.steps) for each in steps]
     done = jnp.interp(jnp.float32(step - 1), jnp.array(steps, jnp.float32), jnp.array(shares, jnp.float32))
     done = done if ramp.curve == "linear" else (1 - jnp.cos(math.pi * done)) / 2
-    decay: Any = ramp.start + done * (config.optimizer.weight_decay - ramp.start)
-    return replace(config.optimizer, weight_decay=decay)
+    decay: Any = ramp.start + done * (rule.optimizer.weight_decay - ramp.start)
+    return replace(rule.optimizer, weight_decay=decay)
 
 
 def unscale_and_clip(gradients: Weights, loss_scale: Array, max_norm: float | None) -> tuple[Weights, Array]:

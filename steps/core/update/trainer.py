@@ -11,8 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from infra.hardware import identify
-from steps.config.precision import Precision
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import UpdateRule
 from steps.core import axes
 from steps.core.batches.inputs import Batch
 from steps.core.blocks.context import unwatched
@@ -23,7 +22,7 @@ from steps.core.model.block_trace import kernel_uses
 from steps.core.model.loss import Losses, loss_and_gradients
 from steps.core.model.sharded import ShardedModel
 from steps.core.model.transformer import Transformer, Weights
-from steps.core.update.optimizer_step import TrainState, apply_gradients, loss_scale_of, state_around
+from steps.core.update.optimizer_step import TrainState, apply_gradients, initial_state, loss_scale_of
 from steps.planner import Estimate, Hardware
 from steps.planner.run_layout import training_layout
 
@@ -44,7 +43,7 @@ class Trainer:
 
     def __init__(
         self,
-        config: TrainConfig,
+        rule: UpdateRule,
         devices: list[Any] | None = None,
         *,
         hardware: Hardware | None = None,
@@ -54,13 +53,13 @@ class Trainer:
         has_conversations: bool = False,
     ) -> None:
         devices = devices or jax.devices()
-        self.config = config
-        self.estimate = estimate or training_layout(config, hardware or hardware_of(devices), len(devices))
-        precision, recompute = Precision.parse(config.mp), self.estimate.layout.recompute
-        uses = kernel_uses(config.model, self.estimate.layout.tp, has_conversations=has_conversations)
+        self.rule = rule
+        self.estimate = estimate or training_layout(rule, hardware or hardware_of(devices), len(devices))
+        precision, recompute = rule.precision, self.estimate.layout.recompute
+        uses = kernel_uses(rule.model, self.estimate.layout.tp, has_conversations=has_conversations)
         kernels = kernels or checked_kernels(uses, precision.compute, devices)
         transformer = Transformer(
-            config.model, precision, kernels, recompute, config.batch_tokens, watch, has_conversations
+            rule.model, precision, kernels, recompute, rule.length.batch_tokens, watch, has_conversations
         )
         self.model = model = ShardedModel.laid_out(transformer, self.estimate, devices)
         chip = identify(devices[0].device_kind)
@@ -85,7 +84,7 @@ class Trainer:
             sharding = weights[mirrored].sharding if mirrored else self.model.replicated
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(place, jax.eval_shape(self._state_around, self.model.weights))
+        return jax.tree.map_with_path(place, jax.eval_shape(self._state_with, self.model.weights))
 
     @cached_property
     def compiled(self) -> Any:
@@ -93,7 +92,7 @@ class Trainer:
         return self.traced().lower().compile()
 
     def traced(self) -> Any:
-        size, rows = self.config.trainer.steps_per_dispatch, (self.config.batch_size, self.config.model.max_seq_len)
+        size, rows = self.rule.steps_per_dispatch, (self.rule.length.batch_size, self.rule.model.max_seq_len)
         shape, sharding = (rows, self.model.batch_sharding) if size == 1 else ((size, *rows), self._steps_sharding)
         kinds = np.int32, np.int32, np.int32, np.float32
         inputs = self.abstract_state, Batch(*(jax.ShapeDtypeStruct(shape, kind, sharding=sharding) for kind in kinds))
@@ -103,12 +102,12 @@ class Trainer:
 
     def initial_state(self, weights: Weights | None = None) -> TrainState:
         if weights is None:
-            weights = jax.jit(self._draw_weights, out_shardings=self._shardings.weights)(np.uint32(self.config.seed))
-        return jax.jit(self._state_around, donate_argnums=0, out_shardings=self._shardings)(weights)
+            weights = jax.jit(self._draw_weights, out_shardings=self._shardings.weights)(np.uint32(self.rule.seed))
+        return jax.jit(self._state_with, donate_argnums=0, out_shardings=self._shardings)(weights)
 
     def place_steps(self, local: Batch, steps: int) -> Batch:
         """Put this host's rows of several consecutive steps on its devices, in the form that `dispatch` takes."""
-        size, batch_size = self.config.trainer.steps_per_dispatch, self.config.batch_size
+        size, batch_size = self.rule.steps_per_dispatch, self.rule.length.batch_size
         if size == 1:
             return self.model.place(local, batch_size)
 
@@ -122,9 +121,9 @@ class Trainer:
 
     def dispatch(self, state: TrainState, batches: Batch, steps: range) -> tuple[TrainState, StepMetrics]:
         """Start `steps`. If `steps_per_dispatch` is above 1, batches and metrics have a first axis of that size."""
-        config, size = self.config, self.config.trainer.steps_per_dispatch
+        size = self.rule.steps_per_dispatch
         rates = np.zeros(size, np.float32)
-        rates[: len(steps)] = [config.optimizer.learning_rate_at(step, config.steps) for step in steps]
+        rates[: len(steps)] = [self.rule.learning_rate_at(step) for step in steps]
         if size == 1:
             return self.compiled(state, batches, rates[0], np.int32(steps[0]))
         return self.compiled(state, batches, rates, np.int32(steps[0]), np.int32(len(steps)))
@@ -134,12 +133,12 @@ class Trainer:
         local = partial(
             loss_and_gradients,
             model.transformer,
-            z_loss_weight=self.config.trainer.z_loss_weight,
+            z_loss_weight=self.rule.z_loss_weight,
             micro_batch_size=model.micro_batch_size,
         )
         on_devices = model.on_devices(local, [model.batch_sharding.spec, whole, whole], (whole, model.weight_specs))
         return on_devices(
-            weights, batch, loss_scale, jax.random.fold_in(jax.random.key(np.uint32(self.config.seed)), step)
+            weights, batch, loss_scale, jax.random.fold_in(jax.random.key(np.uint32(self.rule.seed)), step)
         )
 
     def _step(
@@ -147,7 +146,7 @@ class Trainer:
     ) -> tuple[TrainState, StepMetrics]:
         scale, model = loss_scale_of(state), self.model.transformer
         losses, gradients = self.gradients(state.weights, batch, scale, step)
-        after, norm = apply_gradients(state, gradients, losses.reports, learning_rate, step, model, self.config)
+        after, norm = apply_gradients(state, gradients, losses.reports, learning_rate, step, model, self.rule)
         return after, StepMetrics(losses, norm, scale if state.loss_scale else None)
 
     def _steps(
@@ -170,7 +169,7 @@ class Trainer:
     def _draw_weights(self, seed: Any) -> Weights:
         transformer, key = self.model.transformer, jax.random.key(seed)
         dtype = transformer.precision.params
-        return axes.initialise(transformer.params, key, self.config.model, self.model.padded_vocab, dtype)
+        return axes.initialise(transformer.params, key, self.rule.model, self.model.padded_vocab, dtype)
 
-    def _state_around(self, weights: Weights) -> TrainState:
-        return state_around(weights, self.model.transformer.params, self.config)
+    def _state_with(self, weights: Weights) -> TrainState:
+        return initial_state(weights, self.model.transformer.params, self.rule)

@@ -4,9 +4,10 @@ import json
 from collections import Counter
 from dataclasses import dataclass, field
 
-from executor.records.layout import DATASET_CARD_FILE, SUMMARY_FILE
+from infra.folder_names import DATASET_CARD_FILE
 from infra.storage import store_for
 from steps.data.sources.step_files import COUNTS_FILE, DROPPED_FILE
+from steps.formats.summary_file import write_summary
 
 FORMAT = 1
 _MOST_REASONS, _MOST_SAMPLES, _SAMPLE_CHARACTERS = 30, 10, 500
@@ -47,8 +48,8 @@ def write_findings(folder: str, findings: Findings) -> None:
     texts = {
         COUNTS_FILE: json.dumps({"format": FORMAT, "read": findings.read, "kept": kept, "dropped": dropped}, indent=1),
         DROPPED_FILE: json.dumps({"format": FORMAT, "samples": findings.samples}, indent=1, ensure_ascii=False),
-        SUMMARY_FILE: "\n".join(lines),
         DATASET_CARD_FILE: json.dumps({"configs": [{"config_name": "default", "data_files": "part-*.jsonl.gz"}]}),
     }
     for name, text in texts.items():
         store_for(folder).write(f"{folder}/{name}", f"{text}\n".encode(errors="backslashreplace"))
+    write_summary(folder, lines)

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Collection
 
 from executor.process.attempt import running_job
-from executor.records.layout import META, SUMMARY_FILE
 from executor.records.outputs import is_staged
 from executor.records.state import State, read_state
 from infra import InputError
+from infra.folder_names import META, SUMMARY_FILE
 from infra.storage import read_each, store_for
 from infra.storage.schemes import is_in_bucket, is_remote
 

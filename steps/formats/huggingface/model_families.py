@@ -70,7 +70,7 @@ def _fully_read(given: Keys, ignored: Collection[str] = ()) -> ModelConfig:
 def check_weights_suit(folder: str, config: ModelConfig) -> Family:
     """Check that the Hugging Face model in `folder` is the one that `config` describes, and return its family."""
     family, stored = read_family_and_config(folder)
-    if not config.stock.sliding_window and (stored.sliding_window or 0) >= stored.max_seq_len:  # It hides nothing.
+    if not config.sliding_window and (stored.sliding_window or 0) >= stored.max_seq_len:  # It hides nothing.
         stored = replace(stored, sliding_window=None, window_pattern="L")
     if differing := differences_in_structure(config, stored, *changeable_fields(config)):
         raise InputError(

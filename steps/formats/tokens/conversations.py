@@ -4,13 +4,13 @@ Beside each `.bin` file lies `*.bin.marks`, with numbers as uint32: how many con
 each, and then the start and the end of each scored range. All count tokens from the start of the file.
 """
 
-import bisect
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+
+from steps.formats.tokens.packing import pack_rows
 
 _NUMBER = np.dtype("<u4")
 
@@ -65,21 +65,8 @@ def fit(conversations: Conversations, most_tokens: int, too_long: str) -> Fitted
 
 
 def pack(fitted: Fitted, most_tokens: int) -> list[list[tuple[int, int]]]:
-    """Return rows of conversations, as ranges of tokens. The longest goes first, into the fullest row with room."""
-    rows: list[list[tuple[int, int]]] = []
-    rows_with, rooms = defaultdict[int, list](list), list[int]()  # `rooms` has the keys that have rows, in order.
-    order = np.argsort(-fitted.lengths, kind="stable")
-    for start, length in zip(fitted.starts[order].tolist(), fitted.lengths[order].tolist(), strict=True):
-        if (place := bisect.bisect_left(rooms, length)) == len(rooms):
-            room = most_tokens
-            rows.append(row := [])
-        else:
-            room = rooms[place]
-            row = rows_with[room].pop()
-            if not rows_with[room]:
-                del rooms[place]
-        row.append((start, start + length))
-        if not rows_with[room - length]:
-            bisect.insort(rooms, room - length)
-        rows_with[room - length].append(row)
-    return rows
+    """Return rows of conversations, as ranges of tokens."""
+    starts, lengths = fitted.starts.tolist(), fitted.lengths.tolist()
+    return [
+        [(starts[index], starts[index] + lengths[index]) for index in row] for row in pack_rows(lengths, most_tokens)
+    ]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from infra import InputError
 from steps.config.mixture import Mixture, Tokens, folder_of
-from steps.config.run import TrainConfig
+from steps.config.resolved_run import ResolvedRun
 from steps.formats.tokens.cache_description import CacheDescription, read_description
 from steps.formats.tokens.conversation_counts import MOST_SHORTENED_SHARE, ConversationCounts, count_conversations
 
@@ -21,10 +21,11 @@ def trains_on_conversations(data: Mixture) -> bool:
     return any(description and description.too_long for description in descriptions)
 
 
-def check_lengths(config: TrainConfig) -> list[str]:
+def check_lengths(run: ResolvedRun) -> list[str]:
     """Check all of a run's data, as `check_lengths_of` does."""
-    held_out = [(f"the held-out set {name}", tokens) for name, tokens in config.data.validation.items()]
-    return check_lengths_of([*trained_tokens(config.data).items(), *held_out], config.model.max_seq_len, config.may_cut)
+    held_out = [(f"the held-out set {name}", tokens) for name, tokens in run.scoring.sets.items()]
+    named = [*trained_tokens(run.data.mixture).items(), *held_out]
+    return check_lengths_of(named, run.update.model.max_seq_len, run.may_cut)
 
 
 def check_lengths_of(named: Iterable[tuple[str, Tokens]], seq_len: int, may_cut: Collection[str]) -> list[str]:

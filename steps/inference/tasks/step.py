@@ -20,31 +20,31 @@ from executor import (
     recorded_field,
     runtime_field,
     this_output_path,
-    unwrap_versioned_value,
 )
-from executor.records.layout import META, SUMMARY_FILE
 from executor.step import LocalInput
 from infra.errors import require_choice, require_int, require_type
-from infra.storage import store_for
+from infra.folder_names import META
 from infra.storage.schemes import is_on_hub, is_remote
 from steps.config.mesh import MeshConfig
 from steps.config.precision import Precision
-from steps.config.run import TrainConfig
 from steps.data.sources import hub
 from steps.data.sources.source import as_input
 from steps.data.standard_tasks import STANDARD_TASKS
 from steps.data.tasks import Task, as_stored, check_first_item, read_items
 from steps.formats.huggingface.model_settings import generation_settings, stop_ids
 from steps.formats.run_result import read_result
+from steps.formats.summary_file import write_summary
 from steps.formats.task_scores import TaskScores, write_task_scores
 from steps.formats.text_encoding import TextEncoder
 from steps.inference.evaluate import Scoring
 from steps.inference.tasks.earlier_scores import why_outdated
 from steps.inference.tasks.scoring import chat_template_of, score_items, scores_table
 from steps.shipped import shipped_step
+from steps.training.config import TrainConfig
 from steps.training.given_runs import after_searches
+from steps.training.model_source import model_source
 from steps.training.own_code.trained_model import RunModel
-from steps.training.train_step import join_gang
+from steps.training.worker import join_gang
 
 if TYPE_CHECKING:
     from steps.core.model.sharded import ShardedModel
@@ -103,7 +103,7 @@ def task_step(
     if not isinstance(tasks, Mapping) or not tasks:
         raise InputError(f"task_step takes tasks by name, such as {{'arc': Task('arc.jsonl')}}, not {tasks!r:.80}")
     stored = {label: _as_stored(label, task) for label, task in tasks.items()}
-    if isinstance(run := unwrap_versioned_value(getattr(model, "config", None)), TrainConfig):
+    if (source := model_source(model)).kind == "run" and (run := source.config):
         _check_choice_of_weights(model.name, run, at, ema)
         scoring, options = Scoring.of_run(run, resources, trust_code), {"env_vars": model.env_vars} | options
     elif at is not None or ema:
@@ -268,4 +268,4 @@ def _harness_scores(config: TasksConfig, model: "ShardedModel", encoder: TextEnc
 
 def _write(config: TasksConfig, scores: dict[str, TaskScores], summary: list[str]) -> None:
     write_task_scores(config.output_path, scores)
-    store_for(config.output_path).write(f"{config.output_path}/{SUMMARY_FILE}", "\n".join([*summary, ""]).encode())
+    write_summary(config.output_path, summary)

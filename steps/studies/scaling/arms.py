@@ -6,9 +6,9 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from executor import InputError, unwrap_versioned_value
-from steps.config.run import TrainConfig
 from steps.studies.scaling.rules import ScalingRules, scalable
 from steps.studies.scaling.size_search import Family
+from steps.training.config import TrainConfig
 from steps.training.given_runs import require_held_out
 
 _SET_BY_THE_LADDER = {"steps", "run_id", "eval.eval_batch_size"}

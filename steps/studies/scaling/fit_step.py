@@ -11,20 +11,19 @@ from executor import (
     added_field,
     runtime_field,
     this_output_path,
-    unwrap_versioned_value,
 )
 from executor.step import substitute
 from infra.errors import require_number, require_type
 from steps.analysis.common_text import ScoredAgain, scored_again
 from steps.analysis.fairness import MEASURES, left_out_for_diverging, measure_of, unequal_tokenizers
 from steps.analysis.like_results import like_results
-from steps.config.run import TrainConfig
 from steps.shipped import shipped_step
 from steps.studies.scaling.checks import check_sizes
 from steps.studies.scaling.isoflop_step import IsoflopConfig
 from steps.studies.scaling.outputs import write_findings, write_for_people
 from steps.training.checks.leaks import refusing_leaks_of
 from steps.training.given_runs import after_searches, config_of, require_held_out
+from steps.training.model_source import training_config
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def _in_fixed_order(steps: list[ExecutorStep]) -> list[ExecutorStep]:
 
 
 def _size_of(given: Any) -> tuple[float, float]:
-    if isinstance(config := unwrap_versioned_value(getattr(given, "config", given)), TrainConfig):
+    if config := training_config(given):
         return float(config.model.parameters), float(config.spent_by(config.steps)[0])
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise InputError(f"a run to predict is a TrainConfig or (parameters, tokens), not {given!r:.80}")

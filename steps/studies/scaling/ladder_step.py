@@ -20,7 +20,6 @@ from executor.search import Deciding
 from infra.errors import require_format, require_int
 from infra.units import format_flops
 from steps.analysis.common_text import ScoredAgain, scored_again
-from steps.config.run import TrainConfig
 from steps.formats.tokens.tokenizer_files import read_json
 from steps.shipped import shipped_step
 from steps.studies.scaling.arms import differences, families_of
@@ -31,6 +30,7 @@ from steps.studies.scaling.outputs import FORMAT, write_findings, write_for_peop
 from steps.studies.scaling.rules import ScalingRules, checked_rules
 from steps.studies.scaling.size_search import MOST_ADDED_SIZES, Curve, Family, best_width, search_sizes
 from steps.training.checks.leaks import refusing_leaks_of
+from steps.training.config import TrainConfig
 
 Runs = Mapping[str, Mapping[str, list[Any]]]  # By arm, and then by budget.
 # By budget, the baseline's and the variant's run for each seed. Steps start in this order, so both arms meet the same

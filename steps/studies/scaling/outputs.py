@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from executor.records.layout import SUMMARY_FILE
 from infra.storage import store_for
+from steps.formats.summary_file import write_summary
 
 FORMAT = 1
 
@@ -17,4 +17,4 @@ def write_findings(folder: str, name: str, findings: dict[str, Any]) -> None:
 def write_for_people(folder: str, summary: list[str], figures: Mapping[str, dict[str, Any]]) -> None:
     for name, figure in figures.items():
         store_for(folder).write(f"{folder}/{name}.plotly.json", json.dumps(figure).encode())
-    store_for(folder).write(f"{folder}/{SUMMARY_FILE}", "\n".join([*summary, ""]).encode())
+    write_summary(folder, summary)

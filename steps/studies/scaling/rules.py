@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from executor import InputError, unwrap_versioned_value
+from executor import InputError
 from infra.errors import require_int, require_number, require_type
 from infra.units import format_flops
 from steps.config.model.settings import ModelConfig
-from steps.config.run import TrainConfig
+from steps.training.config import TrainConfig
+from steps.training.given_runs import plain_config
 
 _FEWEST_STEPS = 10
 _LONGEST_WARMUP = 0.2  # As a share of the run.
@@ -55,14 +56,14 @@ class ScalingRules:
             )
         if width == model.hidden_dim:
             return model
-        ratio, heads, stock = width / model.hidden_dim, width // unit, model.stock
+        ratio, heads = width / model.hidden_dim, width // unit
         divisors = [count for count in range(1, heads + 1) if heads % count == 0]
         kv_heads = min(divisors, key=lambda count: abs(math.log(count / (model.kv_heads * ratio))))
-        fewest_layers = max(stock.num_dense_layers + stock.experts_every, len(stock.window_pattern))
+        fewest_layers = max(model.num_dense_layers + model.experts_every, len(model.window_pattern))
         wide: dict[str, Any] = {
             name: max(round(size * ratio / 8), 1) * 8
             for name in ("intermediate_dim", "shared_expert_intermediate_dim", "expert_intermediate_dim")
-            if (size := getattr(stock, name))
+            if (size := getattr(model, name))
         }
         layers = max(round(model.num_layers * ratio**self.depth_exponent), fewest_layers)
         return replace(model, hidden_dim=width, num_heads=heads, num_kv_heads=kv_heads, num_layers=layers, **wide)
@@ -113,7 +114,7 @@ def scale_config(
 
 
 def scalable(config: TrainConfig) -> TrainConfig:
-    require_type("a config to scale", config := unwrap_versioned_value(config), TrainConfig)
+    config = plain_config(config, "a scaled run")
     require_type("model", config.model, ModelConfig)
     config.model.check_config()
     if config.branch or config.initial_weights:

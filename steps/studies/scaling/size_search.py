@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from executor import ExecutorStep, Finished, InputError
 from steps.analysis.fairness import measure_of
 from steps.analysis.like_results import await_like_results
-from steps.config.run import TrainConfig
 from steps.studies.scaling.checks import budget_label
 from steps.studies.scaling.rules import ScalingRules, scale_config
+from steps.training.config import TrainConfig
 from steps.training.train_step import train_step
 
 MOST_ADDED_SIZES = 3  # For each budget.

@@ -1,6 +1,5 @@
 """Turn the finished runs of a ladder into a verdict, as JSON and in words."""
 
-import json
 import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from infra import InputError
-from infra.storage import store_for
 from infra.table import columns
 from infra.units import format_flops, plural
 from steps.analysis.common_text import ScoredAgain
 from steps.analysis.fairness import MEASURES, measure_of, unequal_budgets, unequal_tokenizers
 from steps.analysis.like_results import like_results
+from steps.formats.metrics_file import read_rows
 from steps.formats.run_result import RunResult
 from steps.studies.scaling.looks import Look
 from steps.studies.scaling.speedup import LARGEST_SPEEDUP, Ladder, estimate_speedups, fit_power_law, seeds_to_decide
@@ -138,8 +137,7 @@ def _rates(arm: Arm) -> np.ndarray:
     """Return the FLOPs a second in each run's median step, which leaves out compiling, evaluating and restarts."""
 
     def rate_of(folder: str) -> float:
-        rows = map(json.loads, (store_for(folder).read(f"{folder}/metrics.jsonl") or b"").splitlines())
-        if not (rates := [rate for row in rows if (rate := row.get("throughput/flops_per_second"))]):
+        if not (rates := [rate for row in read_rows(folder) if (rate := row.get("throughput/flops_per_second"))]):
             raise InputError(f"{folder} has no metrics.jsonl; restore it, or redo that run with --force")
         return statistics.median(rates)
 

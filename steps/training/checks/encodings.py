@@ -4,14 +4,14 @@ What is already stored is read. For a step that has not run yet, its declaration
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from executor import ExecutorStep, InputError, unwrap_versioned_value
 from executor.identity.comparison import same_identity
 from executor.step import LocalInput
-from steps.config.mixture import MegatronPair, Mixture, Portion, folder_of
-from steps.config.run import TrainConfig
+from steps.config.mixture import MegatronPair, Portion, folder_of
+from steps.config.resolved_run import ResolvedRun, Start
 from steps.data.tokens.tokenize import TokenizeConfig
 from steps.data.tokens.tokenizer_steps import LearnedTokenizerConfig
 from steps.formats.run_result import read_result
@@ -24,6 +24,8 @@ from steps.formats.tokens.text_rules import (
     why_ids_conflict,
 )
 from steps.formats.tokens.tokenizer_files import TokenizerFiles, require_tokenizer
+from steps.training.checks.declared_inputs import DeclaredInputs, tokens_by_name
+from steps.training.model_source import training_config
 
 
 class Findings(NamedTuple):
@@ -39,21 +41,19 @@ class _Encoding(NamedTuple):
     origin: Any  # The folder or the step from which the tokenizer first came.
 
 
-def check_encodings(config: TrainConfig, declared: TrainConfig | None) -> Findings:
-    """`declared` is the same config with its steps still in place of their paths."""
-    declared_tokens, found = _tokens_by_name(declared.data) if declared else {}, Findings([], [])
-    weights = _of_weights(config, declared)
+def check_encodings(run: ResolvedRun, declared: DeclaredInputs) -> Findings:
+    declared_tokens, found = declared.tokens, Findings([], [])
+    weights = _of_weights(run.start, declared.weights)
     data = {
         name: _of_tokens(folder_of(tokens), declared_tokens.get(name), with_tokenizer=weights is not None)
-        for name, tokens in _tokens_by_name(config.data).items()
+        for name, tokens in tokens_by_name(run.data.mixture).items()
     }
     beginning = [name for name, each in data.items() if each.begins]
     if beginning and (others := [name for name, each in data.items() if each.begins is False]):
         found.warnings.append(f"{beginning[0]} has a begin token and {others[0]} has none; give both one begin_token=")
     if weights is None:
         return found
-    parent = getattr(declared.branch.run, "config", None) if declared and declared.branch else None
-    inherited = _tokens_by_name(getattr(unwrap_versioned_value(parent), "data", None)).values()
+    inherited = declared.tokens_of_parent
     for name, encoding in data.items():
         if weights.tokenizer and encoding.tokenizer:
             if conflict := why_ids_conflict(weights.tokenizer, encoding.tokenizer):
@@ -62,7 +62,7 @@ def check_encodings(config: TrainConfig, declared: TrainConfig | None) -> Findin
                 found.warnings.extend(differences_in_splitting(weights.tokenizer, encoding.tokenizer))
         else:
             found.warnings.extend(_differences_in_origin(weights.origin, encoding.origin))
-        lost = None if config.data.drops_begin_token else why_begin_token_is_lost(weights.begins, encoding.begins)
+        lost = None if run.start.may_drop_begin_token else why_begin_token_is_lost(weights.begins, encoding.begins)
         if lost and not any(same_identity(declared_tokens.get(name), each) for each in inherited):
             found.errors.append(lost)  # A branch may go on with whatever its parent was trained on.
         if weights.begins is not None and encoding.begins is not None:
@@ -70,20 +70,12 @@ def check_encodings(config: TrainConfig, declared: TrainConfig | None) -> Findin
     return Findings(*(list(dict.fromkeys(messages)) for messages in found))
 
 
-def _tokens_by_name(data: Any) -> dict[str, Any]:
-    if not isinstance(data, Mixture) or not isinstance(data.components, Mapping):
-        return {}
-    training = {f"the component {name}": getattr(each, "tokens", None) for name, each in data.components.items()}
-    return training | {f"the held-out set {name}": tokens for name, tokens in data.validation.items()}
-
-
-def _of_weights(config: TrainConfig, declared: TrainConfig | None) -> _Encoding | None:
-    if not (folder := config.branch.run if config.branch else config.initial_weights):
+def _of_weights(start: Start, declared: Any) -> _Encoding | None:
+    if not (folder := start.folder):
         return None
-    given = declared and (declared.branch.run if declared.branch else declared.initial_weights)
-    coming = _declared(given)
+    coming = _declared(declared)
     tokenizer = _stored_tokenizer(folder) or coming.tokenizer
-    if config.branch:
+    if start.branch:
         result = read_result(folder)
         return _Encoding(tokenizer, bool(result.begin) if result else coming.begins, coming.origin)
     if coming.begins is None and tokenizer:
@@ -125,8 +117,9 @@ def _source_of(value: Any) -> Any:
         return value.checked
     if not isinstance(value, ExecutorStep):
         return None
-    if isinstance(config := unwrap_versioned_value(value.config), TrainConfig):
-        return next(iter(_tokens_by_name(config.data).values()), None)
+    if run := training_config(value):
+        return next(iter(tokens_by_name(run.data).values()), None)
+    config = unwrap_versioned_value(value.config)
     is_shipped = type(config).__module__.startswith("steps.")
     return getattr(config, "tokenizer", None) or getattr(config, "run", None) if is_shipped else None
 

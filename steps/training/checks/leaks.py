@@ -1,14 +1,14 @@
 """Refuse held-out text that is also trained on."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from executor import ExecutorStep, Hooks, InputError, unwrap_versioned_value
-from executor.hooks import BoundHooks
-from steps.config.run import TrainConfig
 from steps.training.checks.text_origins import as_portion, origin_of
+from steps.training.config import TrainConfig
+from steps.training.given_runs import config_of
+from steps.training.model_source import model_source
 
 
 def find_leak(config: TrainConfig, sets: Mapping[str, Any]) -> str | None:
@@ -47,29 +47,10 @@ def _check_runs(runs: list[ExecutorStep], sets: Mapping[str, Any] | None, _: Any
 
 def _first_leak(runs: list[ExecutorStep], sets: Mapping[str, Any] | None, _: Any = None) -> str | None:
     for run in runs:
-        config = unwrap_versioned_value(run.config)
+        config = config_of(run, "a comparison")
         if problem := find_leak(config, config.data.validation if sets is None else unwrap_versioned_value(sets)):
             return f"{run.name}: {problem}"
     return None
-
-
-def refusing_leaks(hooks: Hooks[TrainConfig], declared: TrainConfig) -> Hooks[TrainConfig]:
-    """Add the check to a run's hooks, also where a subclass of `TrainConfig` has its own."""
-    return replace(
-        hooks, check_inputs=partial(_check_inputs, hooks, declared), describe_work=partial(_describe, hooks, declared)
-    )
-
-
-def _check_inputs(hooks: Hooks[TrainConfig], declared: TrainConfig, config: TrainConfig) -> None:
-    if problem := find_leak(declared, declared.data.validation):
-        raise InputError(problem)
-    BoundHooks(hooks, config).check_inputs()
-
-
-def _describe(hooks: Hooks[TrainConfig], declared: TrainConfig, config: TrainConfig) -> dict[str, Any]:
-    work = BoundHooks(hooks, config).describe_work()
-    problem = find_leak(declared, declared.data.validation)
-    return work | {"warnings": [*work.get("warnings", ()), problem]} if problem else work
 
 
 def _trained_on(config: TrainConfig, until: int, owner: str) -> Iterator[tuple[str, Any]]:
@@ -78,12 +59,11 @@ def _trained_on(config: TrainConfig, until: int, owner: str) -> Iterator[tuple[s
         for name, share in config.data.shares(until, after=config.inherited_steps).items():
             if share:
                 yield f"the component {name!r}{owner}", config.data.components[name].tokens
-        exported = getattr(getattr(config.initial_weights, "config", None), "run", None)
-        parent: Any = config.branch.run if config.branch else exported
-        if not isinstance(earlier := unwrap_versioned_value(getattr(parent, "config", None)), TrainConfig):
+        parent = model_source(config.branch.run if config.branch else config.initial_weights)
+        if parent.kind == "search" or not parent.run or not (earlier := parent.config):
             return
         until = config.branch.step if config.branch else earlier.steps
-        config, owner = earlier, f" of its ancestor {parent.name}"
+        config, owner = earlier, f" of its ancestor {parent.run.name}"
 
 
 def _overlap(trained: Any, held: Any) -> str | None:

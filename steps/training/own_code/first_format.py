@@ -11,6 +11,7 @@ from executor.records.state import read_outcome
 from steps.config.model.settings import ModelConfig
 from steps.formats.stored_code import ModuleNotStored, StoredCode
 from steps.training.own_code.code_pickling import is_in_project, pickle_with_code, users_modules
+from steps.training.own_code.own_fields import as_trained
 
 
 def completed(pickled: bytes, folder: str) -> tuple[bytes, list[str]]:
@@ -23,13 +24,13 @@ def completed(pickled: bytes, folder: str) -> tuple[bytes, list[str]]:
     sys.path.append(os.getcwd())
     forget_sources()
     try:
-        stored_only = StoredCode(pickled, is_in_project).load()
+        stored_only = as_trained(StoredCode(pickled, is_in_project).load())
         try:
             block_digest(stored_only)
         except ModuleNotStored:
             if not _files_match_record(stored_only, folder):
                 raise
-        model = StoredCode(pickled, lambda module: False).load()
+        model = as_trained(StoredCode(pickled, lambda module: False).load())
         block_digest(model)
         return pickle_with_code(model, lambda: block_digest(model))
     finally:

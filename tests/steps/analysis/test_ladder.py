@@ -13,6 +13,7 @@ from executor.graph import Graph
 from executor.search import DeferredStep, Search, SearchStep
 from executor.step import substitute
 from steps import ScalingRules, TrainConfig, fit_step, isoflop_step, ladder_step, scale_config, with_changes
+from steps.training.config import update_rule_of
 from tests.support.training import DENSE, MOE, counting_mixture, tiny_config
 
 BUDGETS = [1e12, 1e13, 1e14]
@@ -53,7 +54,7 @@ class Study:
     def _train(self, step, folder):
         self.trained[step.name] = config = step.config
         is_variant = "/variant/" in step.name
-        size, factor = config.figures, self.speedup**0.5 if is_variant else 1
+        size, factor = vars(update_rule_of(config).size), self.speedup**0.5 if is_variant else 1
         loss = law(size["parameters"] * factor, size["tokens"] * factor)
         loss += np.random.default_rng(zlib.crc32(step.name.encode())).normal(0, self.noise)
         result = {"format": 1, "outcome": "success", "checkpoint": None, "seed": config.seed, "training": size}
@@ -78,8 +79,8 @@ def arms(config):
 def test_a_scaled_config_spends_its_budget_near_the_wanted_ratio(config, model, flops):
     scaled = scale_config(replace(config, model=model), flops=flops)
     scaled.model.check_config()
-    assert scaled.figures["flops"] == pytest.approx(flops, rel=0.01)
-    assert 20 / 2.5 < scaled.figures["tokens"] / (scaled.model.flops_per_token / 2) < 20 * 2.5
+    assert update_rule_of(scaled).size.flops == pytest.approx(flops, rel=0.01)
+    assert 20 / 2.5 < update_rule_of(scaled).size.tokens / (scaled.model.flops_per_token / 2) < 20 * 2.5
     assert scaled.model.head_size == model.head_size
 
 
@@ -109,7 +110,7 @@ def test_sizes_are_added_until_the_optimum_is_inside_and_a_fit_takes_them_all(co
     count, large = len(study.trained), scale_config(config, flops=1e17)
     fit = study.findings(fit_step("fit", sweep, predict={"large": large}, same_exponent=True), "fit.json")
     assert fit["runs"] == count == len(study.trained)
-    expected = law(large.figures["parameters"], large.figures["tokens"])
+    expected = law(update_rule_of(large).size.parameters, update_rule_of(large).size.tokens)
     assert fit["predictions"]["large"]["loss"] == pytest.approx(expected, rel=1e-3)
 
     stuck = study.findings(isoflop_step("iso", config, BUDGETS, rules=rules, max_added_sizes=0), "isoflop.json")

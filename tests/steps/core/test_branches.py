@@ -24,8 +24,9 @@ from steps.core.inference.finished_model import model_on_one_device
 from steps.core.layers import Block
 from steps.core.loop.checkpoints import load
 from steps.core.update.trainer import Trainer
+from steps.training.config import update_rule_of
 from tests.support.reference import assert_close
-from tests.support.training import DENSE, Runner, losses, read_metrics, tiny_config, write_cache
+from tests.support.training import DENSE, Runner, hooks_of, losses, read_metrics, tiny_config, write_cache
 
 COOLING = AdamConfig(learning_rate=1e-2, warmup=2, decay=3)
 
@@ -71,10 +72,16 @@ def test_a_run_extended_from_where_its_decay_began_is_the_longer_run(family):
     )
     assert (extended.seen[0], scratch.seen[0]) == (8, 1)
     assert_same_end(extended, scratch)
-    assert 'EARLIER_RUN, {"steps": 14}, at=7)' in scratch.config.advise({"steps"}, trained.folder)[0]
-    assert "at=4" in replace(scratch.config, steps=8).advise({"steps"}, trained.folder)[0]
-    assert "kept no checkpoint" in replace(scratch.config, steps=5).advise({"steps"}, trained.folder)[0]
-    assert scratch.config.advise({"steps", "seed"}, trained.folder) == []
+
+    def advice(steps, *also_changed):
+        return hooks_of(train_step("other", replace(parent.config, steps=steps))).advise(
+            {"steps", *also_changed}, trained.folder
+        )
+
+    assert 'EARLIER_RUN, {"steps": 14}, at=7)' in advice(14)[0]
+    assert "at=4" in advice(8)[0]
+    assert "kept no checkpoint" in advice(5)[0]
+    assert advice(14, "seed") == []
 
 
 def test_with_weights_alone_the_steps_the_data_and_the_optimizer_start_again(family):
@@ -88,7 +95,7 @@ def test_the_plan_counts_the_parents_steps_as_they_were_and_warns_of_seams(mixtu
     parent = train_step("parent", tiny_config(data=mixture, optimizer=COOLING))
 
     def work(changes, **options):
-        return Graph([branch_step("branch", parent, changes, **options)], "/prefix").nodes[-1].config.describe_work()
+        return hooks_of(branch_step("branch", parent, changes, **options)).describe_work()
 
     wider = work({"batch_size": 32, "model.rope_theta": 5e5})
     assert (wider["training"]["tokens"], wider["warnings"]) == ((7 * 8 + 3 * 32) * 16, [])
@@ -98,7 +105,9 @@ def test_the_plan_counts_the_parents_steps_as_they_were_and_warns_of_seams(mixtu
 
 def test_a_blocks_weights_are_never_cut_to_fit(family):
     folder = f"{family[1].folder}/{family[1].result['checkpoint']}"
-    narrower = Trainer(tiny_config(replace(DENSE, intermediate_dim=8)), jax.devices()[:1]).abstract_state.weights
+    narrower = Trainer(
+        update_rule_of(tiny_config(replace(DENSE, intermediate_dim=8))), jax.devices()[:1]
+    ).abstract_state.weights
     with pytest.raises(ValueError, match="shape"):
         load(folder, {"weights": narrower})
 
@@ -113,10 +122,10 @@ def test_a_branch_that_is_declared_while_its_parent_trains_is_noticed(mixture, t
 
 def test_a_checkpoint_that_is_gone_is_named_before_any_work(family):
     parent, trained, _ = family
-    config = Graph([branch_step("late", parent, at=6)], trained.folder.rpartition("/")[0]).nodes[-1].config
-    assert "no checkpoint at step 6" in config.describe_work()["warnings"][0]
+    hooks = hooks_of(branch_step("late", parent, at=6), trained.folder.rpartition("/")[0])
+    assert "no checkpoint at step 6" in hooks.describe_work()["warnings"][0]
     with pytest.raises(InputError, match="use at=4 or 7 or 10"):
-        config.check_inputs()
+        hooks.check_inputs()
 
 
 @pytest.mark.parametrize(
@@ -163,7 +172,7 @@ def test_a_branch_on_new_data_starts_at_its_beginning_and_is_charged_its_own_tok
     assert position == {"counting": 2 * 8}
 
     def charged(step):
-        return Graph([step], "/prefix").by_step[step].hooks.describe_work()["sources"]["counting"]["tokens"]
+        return hooks_of(step).describe_work()["sources"]["counting"]["tokens"]
 
     assert charged(step) == 2 * 8 * 16
     assert charged(branch_step("on", step, {"steps": 12, "batch_size": 16}, at=9)) == (2 * 8 + 3 * 16) * 16
@@ -183,7 +192,7 @@ def test_a_branch_cannot_swap_the_block(mixture):
 
 def test_an_average_of_mostly_initial_weights_is_warned_of(mixture):
     def warnings(step):
-        return Graph([step], "/prefix").by_step[step].hooks.describe_work()["warnings"]
+        return hooks_of(step).describe_work()["warnings"]
 
     def run(beta):
         return train_step("run", tiny_config(data=mixture, steps=100, optimizer=COOLING, trainer={"ema_beta": beta}))

@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 
 from steps import BatchRamp, Component, MeshConfig, Mixture, ModelConfig
+from steps.config.run_length import Windowing
 from steps.core.batches.inputs import Batch, to_batch
-from steps.core.batches.reading import Cut, TrainingData, held_out_windows, read_batch
+from steps.core.batches.reading import held_out_windows, read_batch
 from steps.core.layers import Block
 from steps.core.update.trainer import Trainer
 from steps.formats.tokens.token_reader import TokenCache
+from steps.training.config import update_rule_of
 from steps.training.own_code.measuring import measure_own_blocks
 from tests.support import reference
 from tests.support.conversations import random_conversations, write_conversations
 from tests.support.reference import assert_close
-from tests.support.training import DENSE, MOE, Runner, read_metrics, tiny_config
+from tests.support.training import DENSE, MOE, Runner, read_metrics, tiny_config, training_data
 
 TALKS = random_conversations([4, 4, 7, 7, 7, 7])
 ROUTED = replace(MOE, num_layers=1, mask_documents=False, balance_loss_weight=0.3, router_z_loss_weight=0.1)
@@ -37,8 +39,8 @@ class Own(ModelConfig):
 
 
 def batch_of(folder, seq_len):
-    windows = held_out_windows(TokenCache(write_conversations(folder, TALKS)), Cut(seq_len), None)
-    return read_batch(windows, Cut(seq_len))
+    windows = held_out_windows(TokenCache(write_conversations(folder, TALKS)), Windowing(seq_len), None)
+    return read_batch(windows, Windowing(seq_len))
 
 
 def alone(talks):
@@ -52,7 +54,7 @@ def alone(talks):
 def test_losses_and_gradients_are_those_of_each_conversation_alone(tmp_path):
     batch = batch_of(tmp_path, 16)
     config = tiny_config(ROUTED, batch_size=len(batch.tokens), trainer={"z_loss_weight": 0.0, "micro_batch_size": 1})
-    trainer = Trainer(config, jax.devices()[:1], has_conversations=True)
+    trainer = Trainer(update_rule_of(config), jax.devices()[:1], has_conversations=True)
     weights = trainer.initial_state().weights
 
     def objective(weights):
@@ -72,7 +74,7 @@ def test_losses_and_gradients_are_those_of_each_conversation_alone(tmp_path):
 
 def test_scoring_keeps_conversations_apart_and_plain_text_together(tmp_path):
     model = replace(DENSE, num_layers=1, mask_documents=False)
-    trainer = Trainer(tiny_config(model, batch_size=1), jax.devices()[:1])
+    trainer = Trainer(update_rule_of(tiny_config(model, batch_size=1)), jax.devices()[:1])
     weights = trainer.initial_state().weights
     chat, text = batch_of(tmp_path, 16), to_batch([np.arange(17) % 5], 16, [0])
     both = Batch(*map(np.concatenate, zip(chat, text, strict=True)))
@@ -89,9 +91,9 @@ def test_an_own_blocks_figures_and_bias_do_not_depend_on_padding_mesh_or_ramp(tm
     found = []
     for seq_len, used, rows, devices, settings in [(40, 1, 1, 1, {}), (12, 4, 8, 8, split)]:
         config = tiny_config(replace(model, max_seq_len=seq_len), batch_size=rows, trainer=settings)
-        trainer = Trainer(config, jax.devices()[:devices], has_conversations=True)
+        trainer = Trainer(update_rule_of(config), jax.devices()[:devices], has_conversations=True)
         ramp = BatchRamp(used, used, 100) if used < rows else None
-        batch = TrainingData(data, Cut(seq_len), rows, 0, ramp).batch([1], range(rows))
+        batch = training_data(data, Windowing(seq_len), rows, 0, ramp).batch([1], range(rows))
         state, metrics = trainer.step(trainer.initial_state(), trainer.model.place(batch, rows), np.float32(1e-3))
         (report,) = metrics.losses.reports
         bias = state.weights.blocks.feed_forward.balance_bias

@@ -6,11 +6,12 @@ import pytest
 
 from infra import InputError
 from steps import BatchRamp, Component, Mixture
+from steps.config.run_length import Windowing
 from steps.core.batches.inputs import to_batch
-from steps.core.batches.reading import Cut, TrainingData, held_out_windows, read_batch
+from steps.core.batches.reading import held_out_windows, read_batch
 from steps.core.batches.sequence_order import Interleaving, shuffled
 from steps.formats.tokens.token_reader import TokenCache, check_caches
-from tests.support.training import write_cache
+from tests.support.training import training_data, write_cache
 
 
 def test_the_shuffle_is_a_bijection_at_any_size():
@@ -40,14 +41,17 @@ def test_counts_track_weights_however_small():
 
 def test_a_batch_is_a_function_of_seed_data_and_step(tmp_path):
     mixture = Mixture(components={"a": Component(tokens=write_cache(tmp_path, np.arange(1, 402), 500, shards=7))})
-    data = TrainingData(mixture, Cut(4), 10, seed=0)
+    data = training_data(mixture, Windowing(4), 10, seed=0)
     epochs = np.array([data.batch([step], range(10)).tokens for step in range(1, 21)]).reshape(2, -1)
     assert all(sorted(epoch) == list(range(1, 401)) for epoch in epochs)
     assert list(epochs[0]) != list(epochs[1])
-    whole, share = data.batch([10**9], range(10)), TrainingData(mixture, Cut(4), 10, seed=0).batch([10**9], [5, 6])
+    whole, share = (
+        data.batch([10**9], range(10)),
+        training_data(mixture, Windowing(4), 10, seed=0).batch([10**9], [5, 6]),
+    )
     assert (share.tokens == whole.tokens[5:7]).all()
     assert (whole.targets == whole.tokens + 1).all()
-    assert (TrainingData(mixture, Cut(4), 10, seed=1).batch([10**9], range(10)).tokens != whole.tokens).any()
+    assert (training_data(mixture, Windowing(4), 10, seed=1).batch([10**9], range(10)).tokens != whole.tokens).any()
 
 
 def test_weights_change_at_their_step_and_no_sequence_is_repeated_for_it(tmp_path):
@@ -55,7 +59,7 @@ def test_weights_change_at_their_step_and_no_sequence_is_repeated_for_it(tmp_pat
         name: write_cache(tmp_path / name, range(start, start + 2001), 9000) for name, start in (("a", 1), ("b", 5000))
     }
     components = {"a": Component(tokens=parts["a"]), "b": Component(tokens=parts["b"], weight=0)}
-    data = TrainingData(Mixture(components=components, changes={11: {"b": 3}, 21: {"a": 0}}), Cut(4), 8, seed=0)
+    data = training_data(Mixture(components=components, changes={11: {"b": 3}, 21: {"a": 0}}), Windowing(4), 8, seed=0)
     firsts = np.array([data.batch([step], range(8)).tokens[:, 0] for step in range(1, 31)])
     assert (firsts >= 5000).sum(axis=1).tolist() == [0] * 10 + [6] * 10 + [8] * 10
     assert len(set(firsts.ravel())) == firsts.size
@@ -66,7 +70,7 @@ def test_each_source_carries_on_from_a_place_that_another_mixture_reached(tmp_pa
 
     def data(batch_size, **weights):
         components = {name: Component(tokens=parts[name], weight=weight) for name, weight in weights.items()}
-        return TrainingData(Mixture(components=components), Cut(4), batch_size, seed=0)
+        return training_data(Mixture(components=components), Windowing(4), batch_size, seed=0)
 
     parent, branch, twig = data(8, a=3, b=1), data(5, b=1), data(10, a=1, b=2)
     branch.carry_on(10, parent.drawn(10))
@@ -79,7 +83,7 @@ def test_each_source_carries_on_from_a_place_that_another_mixture_reached(tmp_pa
 
 @pytest.mark.parametrize("length", [2, 3, 9, 10, 11, 57])
 def test_overlapping_windows_score_each_token_once_and_after_its_context(tmp_path, length):
-    cache, cut = TokenCache(write_cache(tmp_path, range(1, length + 1), 99)), Cut(8, overlap=3)
+    cache, cut = TokenCache(write_cache(tmp_path, range(1, length + 1), 99)), Windowing(8, overlap=3)
     batch = read_batch(held_out_windows(cache, cut, None), cut)
     assert sorted(batch.targets[batch.scored > 0]) == list(range(2, length + 1))
     assert not batch.scored[batch.tokens[:, 0] > 1, :3].any()
@@ -107,7 +111,7 @@ def test_a_cache_that_does_not_fit_or_is_cut_short_is_refused(tmp_path):
 
 def test_a_growing_batch_reads_each_sequence_once_and_scores_no_repeat(tmp_path):
     mixture = Mixture(components={"a": Component(tokens=write_cache(tmp_path, np.arange(1, 999), 999))})
-    ramped, plain = (TrainingData(mixture, Cut(4), 6, 0, ramp) for ramp in (BatchRamp(2, 2, 7), None))
+    ramped, plain = (training_data(mixture, Windowing(4), 6, 0, ramp) for ramp in (BatchRamp(2, 2, 7), None))
     batch = ramped.batch(range(1, 6), range(6))
     assert batch.scored[:, 0].reshape(5, 6).sum(axis=1).tolist() == [2, 2, 4, 6, 6]
     assert (batch.tokens[batch.scored[:, 0] > 0] == plain.batch(range(1, 5), range(6)).tokens[:20]).all()

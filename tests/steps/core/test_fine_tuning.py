@@ -31,6 +31,7 @@ from steps.formats.huggingface.model_settings import stop_ids
 from steps.formats.text_encoding import TextEncoder
 from steps.formats.tokens.token_reader import TokenCache, check_caches
 from steps.formats.tokens.tokenizer_files import require_tokenizer
+from steps.training.config import update_rule_of
 from tests.support.corpus import documents, packed
 from tests.support.tokenizer_kinds import save_tokenizer
 from tests.support.training import DENSE, Runner, tiny_config
@@ -42,7 +43,7 @@ EXTRAS = ("chat_template.jinja", "additional_chat_templates/tools.jinja", "speci
 
 @pytest.fixture(scope="module")
 def model_and_weights():
-    trainer = Trainer(tiny_config(MODEL), jax.devices()[:1])
+    trainer = Trainer(update_rule_of(tiny_config(MODEL)), jax.devices()[:1])
     return trainer.model.transformer, trainer.initial_state().weights
 
 

@@ -15,6 +15,7 @@ from steps.core.update.fitting import memory_of, trainer_that_fits
 from steps.core.update.trainer import Trainer
 from steps.planner import find_hardware
 from steps.planner.memory import jax_saved
+from steps.training.config import update_rule_of
 from tests.support.reference import random_batch
 from tests.support.training import DENSE, MOE, tiny_config
 
@@ -34,7 +35,9 @@ def saved_by_the_loop(jaxpr, layers):
 def test_a_layer_saves_what_the_planner_counts_and_no_gathered_weight(remat):
     model = replace(DENSE, num_layers=7, hidden_dim=256, intermediate_dim=768, max_seq_len=128)
     settings = {"remat": remat, "mesh": MeshConfig(fsdp=8)}
-    trainer = Trainer(tiny_config(model, mp="params=float32,compute=bfloat16", trainer=settings), jax.devices("cpu"))
+    trainer = Trainer(
+        update_rule_of(tiny_config(model, mp="params=float32,compute=bfloat16", trainer=settings)), jax.devices("cpu")
+    )
     saved = saved_by_the_loop(trainer.traced().jaxpr, 7)
     counted = 7 * jax_saved(trainer.estimate.job, trainer.estimate.layout, False, 2)
     assert sum(math.prod(each.shape) * each.dtype.itemsize for each in saved) == pytest.approx(counted, rel=0.01)
@@ -43,7 +46,7 @@ def test_a_layer_saves_what_the_planner_counts_and_no_gathered_weight(remat):
 def test_the_experts_save_only_the_inputs_of_their_activation():
     model = replace(MOE, num_layers=7, intermediate_dim=72)
     saved = saved_by_the_loop(
-        Trainer(tiny_config(model, trainer={"remat": False}), jax.devices("cpu")[:1]).traced().jaxpr, 7
+        Trainer(update_rule_of(tiny_config(model, trainer={"remat": False})), jax.devices("cpu")[:1]).traced().jaxpr, 7
     )
     assert [each.ndim for each in saved if 72 in each.shape] == [3, 3]
 
@@ -58,7 +61,7 @@ def test_a_block_that_calls_the_host_does_so_once_for_each_layer():
 
     model = type("Model", (ModelConfig,), {"declare_block": lambda self: Calling.declare(self)})
     config = tiny_config(model(**vars(replace(DENSE, num_layers=5))), trainer={"remat": False})
-    trainer = Trainer(config, jax.devices("cpu")[:1])
+    trainer = Trainer(update_rule_of(config), jax.devices("cpu")[:1])
     jax.block_until_ready(trainer.step(trainer.initial_state(), random_batch(config), np.float32(0)))
     assert sorted(calls) == [0, 1, 2, 3, 4]
 
@@ -80,8 +83,8 @@ class HungryModel(ModelConfig):
 def test_a_run_whose_layout_does_not_fit_takes_the_next_before_its_first_step(capsys):
     config, devices = tiny_config(HungryModel(**vars(replace(DENSE, num_layers=1)))), jax.devices("cpu")[:1]
     hardware = replace(find_hardware("cpu"), memory_bytes=16 * 2**20)
-    planned = Trainer(config, devices, hardware=hardware)
-    trainer = trainer_that_fits(config, devices, hardware)
+    planned = Trainer(update_rule_of(config), devices, hardware=hardware)
+    trainer = trainer_that_fits(update_rule_of(config), devices, hardware)
     assert memory_of(planned.compiled) > hardware.memory_bytes >= memory_of(trainer.compiled)
     assert "with micro-batch 8, the step needs" in capsys.readouterr().out
 
@@ -93,6 +96,8 @@ def test_a_run_whose_layout_does_not_fit_takes_the_next_before_its_first_step(ca
 
 def test_a_layout_that_the_user_fixed_is_kept_with_a_warning(capsys):
     config = tiny_config(replace(DENSE, num_layers=1), trainer={"micro_batch_size": 8, "remat": False})
-    trainer = trainer_that_fits(config, jax.devices("cpu")[:1], replace(find_hardware("cpu"), memory_bytes=2**16))
+    trainer = trainer_that_fits(
+        update_rule_of(config), jax.devices("cpu")[:1], replace(find_hardware("cpu"), memory_bytes=2**16)
+    )
     assert trainer.model.micro_batch_size == 8
     assert "allow no leaner layout" in capsys.readouterr().out

@@ -19,9 +19,9 @@ def strict_ranks():
 
 
 def lowered(case, hardware):
-    config, estimate = planned(case, hardware)
+    rule, estimate = planned(case, hardware)
     kind, devices = estimate.tightest.hardware.kind, jax.devices("cpu")[: estimate.layout.devices]
-    trainer = Trainer(config, devices, estimate=estimate, kernels=KernelSet.all_for(kind))
+    trainer = Trainer(rule, devices, estimate=estimate, kernels=KernelSet.all_for(kind))
     text = trainer.traced().lower(lowering_platforms=("cuda" if kind == "gpu" else kind,)).as_text()
     assert [name for name in KERNELS[kind] if name not in text] == []
     return text

@@ -17,6 +17,7 @@ from steps.core.model.huggingface_weights import save_weights
 from steps.core.update.trainer import Trainer
 from steps.formats.huggingface.family_records import FAMILIES
 from steps.formats.huggingface.model_families import to_huggingface
+from steps.training.config import update_rule_of
 from tests.support.reference import assert_close
 from tests.support.training import DENSE, MOE, tiny_config
 
@@ -85,7 +86,7 @@ def our_logits(trainer, weights):
 
 def trainer_for(model):
     model = replace(model, balance_loss_weight=0, router_z_loss_weight=0)
-    return Trainer(tiny_config(model, batch_size=2, trainer={"z_loss_weight": 0}), jax.devices()[:1])
+    return Trainer(update_rule_of(tiny_config(model, batch_size=2, trainer={"z_loss_weight": 0})), jax.devices()[:1])
 
 
 def test_every_family_is_compared():

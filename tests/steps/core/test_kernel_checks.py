@@ -12,6 +12,7 @@ from steps.core.kernels.checks import checked_kernels
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.model.block_trace import kernel_uses
 from steps.core.update.trainer import Trainer
+from steps.training.config import update_rule_of
 from tests.support.own_models import HOOKED
 from tests.support.reference import assert_close, random_batch
 from tests.support.training import DENSE, MOE, tiny_config
@@ -64,7 +65,7 @@ def test_sound_kernels_pass_in_bfloat16_and_train_as_the_portable_ones(platform,
 
     def gradients(kernels, devices, **settings):
         config = tiny_config(WINDOWED, batch_size=4, trainer=settings)
-        trainer = Trainer(config, jax.devices("cpu")[:devices], kernels=kernels)
+        trainer = Trainer(update_rule_of(config), jax.devices("cpu")[:devices], kernels=kernels)
         return jax.jit(trainer.gradients)(trainer.initial_state().weights, random_batch(config), np.float32(1))
 
     fused = gradients(kernels, 4, mesh=MeshConfig(fsdp=2, expert=2), remat="selective")

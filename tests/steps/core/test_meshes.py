@@ -11,6 +11,7 @@ import pytest
 from steps import AdamConfig, Latent, MeshConfig, YarnScaling
 from steps.core.axes import by_name
 from steps.core.update.trainer import Trainer
+from steps.training.config import update_rule_of
 from tests.support import reference
 from tests.support.own_models import HOOKED
 from tests.support.project import THOROUGH, slow
@@ -76,7 +77,7 @@ def unpadded(weights):
 @functools.cache
 def ten_steps(model, devices=1, **settings):
     config = tiny_config(MODELS[model], optimizer=OPTIMIZER, trainer=settings)
-    trainer = Trainer(config, jax.devices("cpu")[:devices])
+    trainer = Trainer(update_rule_of(config), jax.devices("cpu")[:devices])
     state, losses = trainer.initial_state(), []
     found = {"config": config, "first weights": jax.device_get(state.weights)}
     for step in range(10):

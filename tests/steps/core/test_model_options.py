@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from infra import InputError
-from steps import AdamConfig, Latent, MuonConfig
+from steps import AdamConfig, Latent, MuonConfig, train_step
 from steps.core.axes import by_name
 from steps.core.blocks.context import dropout
 from steps.core.blocks.positions import rope, rotation_at
@@ -18,9 +18,9 @@ from steps.core.model.stacks import Stacks
 from steps.core.model.transformer import Transformer
 from steps.core.update.trainer import Trainer
 from steps.training.checks.useless_settings import useless_settings
-from steps.training.plan_hooks import check_inputs
+from steps.training.config import update_rule_of
 from tests.support.reference import assert_close, random_batch
-from tests.support.training import DENSE, MOE, tiny_config
+from tests.support.training import DENSE, MOE, hooks_of, tiny_config
 
 CHOICES = {
     "num_layers": [1, 3, 8],
@@ -57,7 +57,7 @@ def random_model(seed):
 
 def first_step(model, **changes):
     config = tiny_config(model, **changes)
-    trainer = Trainer(config, jax.devices()[:1])
+    trainer = Trainer(update_rule_of(config), jax.devices()[:1])
     before = jax.device_get((state := trainer.initial_state()).weights)
     state, metrics = trainer.step(state, trainer.model.place(random_batch(config), 8), np.float32(0.01))
     return before, state, jax.device_get(metrics.losses)
@@ -72,9 +72,7 @@ def test_the_parameter_count_is_that_of_the_declared_weights():
 def test_every_layer_runs_once_and_in_order_with_its_own_weights():
     for model in map(random_model, range(150)):
         stacks = Stacks(model)
-        places = [
-            (number, strand.first, row) for strand in stacks.strands for number, row in zip(*strand[1:], strict=True)
-        ]
+        places = [(number, group.first, row) for group in stacks.groups for number, row in zip(*group[1:], strict=True)]
         assert sorted(number for number, _, _ in places) == list(range(model.num_layers))
         for number, first, row in places:
             assert (first.config, stacks.numbers_in(first.stack)[row]) == (model.at_layer(number), number)
@@ -82,7 +80,7 @@ def test_every_layer_runs_once_and_in_order_with_its_own_weights():
 
 def test_a_deep_model_is_compiled_as_its_pattern():
     deep = replace(MOE, num_layers=63, num_dense_layers=3, sliding_window=4, window_pattern="LLG")
-    assert [len(strand.numbers) for strand in Stacks(deep).strands] == [2, 1, 20, 20, 20]
+    assert [len(group.numbers) for group in Stacks(deep).groups] == [2, 1, 20, 20, 20]
 
 
 def test_partial_rope_leaves_the_rest_of_a_head():
@@ -102,11 +100,11 @@ def test_dropout_keeps_the_mean_and_differs_by_place():
 
 def test_dropout_changes_with_the_step_and_is_off_in_scoring():
     config = tiny_config(replace(DENSE, num_layers=1, dropout=0.3))
-    trainer, batch = Trainer(config, jax.devices()[:1]), random_batch(config)
+    trainer, batch = Trainer(update_rule_of(config), jax.devices()[:1]), random_batch(config)
     weights, gradients = trainer.initial_state().weights, jax.jit(trainer.gradients)
     found = [float(gradients(weights, batch, np.float32(1), step)[0].cross_entropy) for step in (1, 2, 1)]
     assert found[0] == found[2] != found[1]
-    plain = Trainer(replace(config, model=replace(config.model, dropout=0.0)), jax.devices()[:1])
+    plain = Trainer(update_rule_of(replace(config, model=replace(config.model, dropout=0.0))), jax.devices()[:1])
     assert_close(*(each.model.with_weights(weights).log_probabilities(batch) for each in (trainer, plain)), 0)
 
 
@@ -120,9 +118,9 @@ def test_the_balancing_bias_moves_against_the_load():
 
 def test_top_1_routing_trains_its_router_or_is_refused(mixture):
     model = replace(MOE, num_layers=1, num_experts_per_token=1, balance_loss_weight=0, router_z_loss_weight=0)
-    assert "renormalize_routing=False" in next(useless_settings(tiny_config(model)))
+    assert "renormalize_routing=False" in next(useless_settings(update_rule_of(tiny_config(model))))
     with pytest.raises(InputError, match="cannot train the router"):
-        check_inputs(tiny_config(model, mixture))
+        hooks_of(train_step("run", tiny_config(model, mixture))).check_inputs()
     _, state, _ = first_step(replace(model, renormalize_routing=False))
     assert np.abs(state.optimizer[0].mu.blocks.feed_forward.router).min() > 1e-8
 
@@ -172,5 +170,5 @@ def test_a_bad_or_idle_option_is_refused(changes, message):
     ],
 )
 def test_an_idle_option_that_a_published_model_may_have_is_warned_of(changes, message):
-    (warning,) = useless_settings(tiny_config(replace(MOE, **changes)))
+    (warning,) = useless_settings(update_rule_of(tiny_config(replace(MOE, **changes))))
     assert message in warning

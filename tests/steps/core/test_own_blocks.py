@@ -17,6 +17,7 @@ from steps.core.layers import Block
 from steps.core.update.trainer import Trainer
 from steps.planner import Shape
 from steps.training.checks.useless_settings import useless_settings
+from steps.training.config import update_rule_of
 from tests.support.own_models import HOOKED, LoopingModel
 from tests.support.reference import assert_close, random_batch
 from tests.support.training import DENSE, MOE, Runner, losses, read_metrics, tiny_config
@@ -100,8 +101,8 @@ def test_a_mistake_in_a_declaration_is_explained(declare, message):
 
 def test_a_weight_that_is_never_used_is_warned_of():
     config = tiny_config(model_with(lambda self: Extended.declare(self, extra=param(size=3))))
-    assert "never uses extra," in next(useless_settings(config))
-    assert not list(useless_settings(tiny_config(HOOKED)))
+    assert "never uses extra," in next(useless_settings(update_rule_of(config)))
+    assert not list(useless_settings(update_rule_of(tiny_config(HOOKED))))
 
 
 def test_a_rule_cannot_change_a_trained_weight():
@@ -111,7 +112,7 @@ def test_a_rule_cannot_change_a_trained_weight():
 
     config = tiny_config(model_with(lambda self: Counting.declare(self, extra=param("bias", size=3))))
     with pytest.raises(InputError, match="next_state changes extra"):
-        Trainer(config, jax.devices()[:1]).traced()
+        Trainer(update_rule_of(config), jax.devices()[:1]).traced()
 
 
 def test_a_branch_cannot_swap_the_block_by_a_field(mixture):
@@ -128,34 +129,21 @@ def test_a_branch_cannot_swap_the_block_by_a_field(mixture):
         branch_step("swapped", parent, {"model.kind": "Second"}, at=5)
 
 
-@pytest.mark.slow
-def test_an_older_field_with_the_name_of_an_option_keeps_its_meaning():
-    options = [each.name for each in fields(ModelConfig) if ADDED in each.metadata]
+@pytest.mark.parametrize("name", [each.name for each in fields(ModelConfig) if ADDED in each.metadata])
+def test_a_field_with_the_name_of_an_option_is_refused_unless_it_has_the_options_default(name):
+    def with_own_field(value):
+        cls = make_dataclass("Mine", [(name, object, value)], bases=(ModelConfig,), frozen=True, kw_only=True)
+        return cls(**{field: each for field, each in vars(DENSE).items() if field != name})
 
-    def declare_block(self):
-        assert {getattr(self, name) for name in options} == {"mine"}
-        return Block.declare(self)
-
-    own_fields = [(name, str, "mine") for name in options]
-    Older = make_dataclass(
-        "Older", own_fields, bases=(ModelConfig,), namespace={"declare_block": declare_block}, frozen=True, kw_only=True
-    )
-    stock = replace(MOE, num_layers=1, qk_norm=True)
-    older = Older(**{name: value for name, value in vars(stock).items() if name not in options})
-    assert (older.parameters, older.steps_for(1e12, 8)) == (stock.parameters, stock.steps_for(1e12, 8))
-    assert "does not set the option" in next(useless_settings(tiny_config(older)))
-
-    def first_loss(model):
-        trainer = Trainer(config := tiny_config(model), jax.devices()[:1])
-        return trainer.step(trainer.initial_state(), random_batch(config), np.float32(0))[1].losses.cross_entropy
-
-    assert first_loss(older) == first_loss(stock)
+    with_own_field(getattr(DENSE, name)).check_config()
+    with pytest.raises(InputError, match=f"{name} is an option of every model"):
+        with_own_field(0.3).check_config()
 
 
 @pytest.mark.slow
 def test_the_state_follows_its_rule_and_the_term_trains_the_gate():
     config = tiny_config(HOOKED)
-    trainer, batch = Trainer(config, jax.devices()[:1]), random_batch(config)
+    trainer, batch = Trainer(update_rule_of(config), jax.devices()[:1]), random_batch(config)
     batch = batch._replace(scored=0 * batch.scored)  # So only the block's own term has a gradient.
     before = jax.device_get((state := trainer.initial_state()).weights)
     found, gradients = jax.jit(trainer.gradients)(state.weights, batch, np.float32(1))

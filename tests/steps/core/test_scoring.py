@@ -11,14 +11,15 @@ from scipy.special import log_softmax
 
 from steps import MeshConfig
 from steps.config.precision import Precision
+from steps.config.run_length import Windowing
 from steps.core.batches.inputs import to_batch
-from steps.core.batches.reading import Cut
 from steps.core.inference.continuations import ContinuationScorer
 from steps.core.inference.finished_model import model_for_scoring, model_on_one_device, with_stored_weights
 from steps.core.inference.sampling import Sampler, nats_of_text
 from steps.core.loop.held_out import HeldOutSets
 from steps.core.update.trainer import Trainer
 from steps.formats.run_result import require_result, write_result
+from steps.training.config import update_rule_of
 from tests.support import reference
 from tests.support.own_models import HOOKED
 from tests.support.project import output
@@ -54,7 +55,7 @@ def test_texts_of_many_lengths_and_other_weights_share_two_compilations(run):
 
 @pytest.mark.parametrize("mesh", [MeshConfig(fsdp=4, tensor=2), MeshConfig(data=3)], ids=["another", "too large"])
 def test_on_another_mesh_it_scores_as_the_run_did(run, mixture, mesh):
-    result, sets = require_result(run.folder), HeldOutSets(mixture.validation, Cut(80), None)
+    result, sets = require_result(run.folder), HeldOutSets(mixture.validation, Windowing(80), None)
     model = model_for_scoring(MODEL, Precision.parse("float32"), mesh)
     for prefix, average in (("eval", False), ("eval_ema", True)):
         found = sets.evaluate(with_stored_weights(model, run.folder, average=average), prefix)
@@ -123,7 +124,7 @@ def test_sampling_from_a_cache_takes_the_tokens_that_the_whole_text_gives(run, m
 
 @pytest.mark.slow
 def test_a_block_of_ones_own_scores_each_text_in_its_own_row(mixture):
-    trainer = Trainer(tiny_config(HOOKED, mixture), jax.devices()[:1])
+    trainer = Trainer(update_rule_of(tiny_config(HOOKED, mixture)), jax.devices()[:1])
     model = trainer.model.with_weights(trainer.initial_state().weights)
     requests = [([1 + each % 32 for each in context], ending) for context, ending in random_requests(3, 12)]
     for (context, ending), found in zip(requests, ContinuationScorer(model).score(requests), strict=True):

@@ -8,6 +8,7 @@ import pytest
 
 from steps.core.loop.tallies import Tallies
 from steps.formats.run_result import require_result
+from steps.training.config import update_rule_of
 from tests.support.training import Runner, tiny_config
 
 
@@ -27,7 +28,7 @@ def test_which_runs_count_as_trained(scale, norms, reason):
     tallies = Tallies()
     for norm in norms:
         tallies.add_step(norm)
-    found = tallies.why_untrained(tiny_config(steps=len(norms), trainer={"loss_scale": scale}))
+    found = tallies.why_untrained(update_rule_of(tiny_config(steps=len(norms), trainer={"loss_scale": scale})))
     assert reason in found if reason else found is None
 
 

@@ -14,6 +14,7 @@ from executor.graph import Graph
 from infra import InputError
 from infra.storage import store_for
 from steps import CheckpointConfig, TensorBoardConfig, WandbConfig, train_step
+from steps.config.resolved_run import Tracking
 from steps.core.loop import tracker_feeds as tracking
 from tests.support.trackers import tensorboard_rows, wandb_endings, wandb_sessions
 from tests.support.training import Runner, read_metrics, tiny_config
@@ -77,7 +78,7 @@ def test_no_login_no_package_an_error_and_a_hang_do_not_stop_training(config, tm
     assert Runner(replace(config, tracker=[WandbConfig(), TensorBoardConfig(), Failing()]), tmp_path).run() == "success"
     assert wandb_sessions(tmp_path)[0][1] == read_metrics(tmp_path)
     monkeypatch.setattr(tracking, "_PATIENCE_SECONDS", 0.1)
-    tracking.close_feeds(tracking.open_feeds([Hanging()], replace(config, output_path=str(tmp_path)), b""), "success")
+    tracking.close_feeds(tracking.open_feeds(str(tmp_path), Tracking((Hanging(),), "run", config), b""), "success")
     released.set()
     shown = capsys.readouterr().out
     for warning in (

@@ -13,11 +13,13 @@ import pytest
 from infra import InputError
 from infra.storage import store_for
 from steps import AdamConfig, CheckpointConfig, MeshConfig
-from steps.core.batches.reading import Cut, read_batch
+from steps.config.run_length import Windowing
+from steps.core.batches.reading import read_batch
 from steps.core.inference.finished_model import model_on_one_device
 from steps.core.update.trainer import Trainer
 from steps.formats.checkpoint_files import check_checkpoints
 from steps.formats.tokens.token_reader import TokenCache
+from steps.training.config import update_rule_of
 from tests.support import reference
 from tests.support.project import slow, snapshot
 from tests.support.reference import assert_close, random_batch
@@ -62,7 +64,7 @@ def test_what_a_run_leaves(whole):
 
 def test_evaluation_scores_every_held_out_token_once(whole, mixture):
     cache = TokenCache(mixture.validation["held"])
-    batch = read_batch([(cache, index) for index in range(13)], Cut(16))
+    batch = read_batch([(cache, index) for index in range(13)], Windowing(16))
     loss = jax.jit(lambda weights: reference.objective(whole.config, weights, batch)[1][0])(
         model_on_one_device(whole.folder).weights
     )
@@ -212,7 +214,7 @@ def test_half_precision_follows_float32(whole, tmp_path, mp, loss_scale):
 @pytest.mark.slow
 def test_an_overflow_skips_the_step_and_halves_a_dynamic_scale():
     config = tiny_config(MOE, mp="compute=float16", trainer={"loss_scale": "dynamic"})
-    trainer = Trainer(config, jax.devices()[:1])
+    trainer = Trainer(update_rule_of(config), jax.devices()[:1])
     state = trainer.initial_state()
     first = jax.device_get(state.weights)
     state = state._replace(loss_scale=state.loss_scale._replace(scale=state.loss_scale.scale * 2**14))
@@ -229,7 +231,7 @@ def test_an_overflow_skips_the_step_and_halves_a_dynamic_scale():
 def test_two_steps_of_adamw_with_clipping_and_an_average():
     optimizer = AdamConfig(weight_decay=0.5, max_grad_norm=0.1, epsilon=1e-5)
     config = tiny_config(optimizer=optimizer, trainer={"ema_beta": 0.75})
-    trainer, batch = Trainer(config, jax.devices()[:1]), random_batch(config)
+    trainer, batch = Trainer(update_rule_of(config), jax.devices()[:1]), random_batch(config)
     state = trainer.initial_state()
     weights = average = jax.device_get(state.weights)
     gradient_of = jax.jit(jax.grad(lambda weights: reference.objective(config, weights, batch)[0]))
@@ -275,4 +277,4 @@ def test_a_bad_config_gets_a_remedy(mixture, changes, message):
     config = tiny_config(data=mixture, **changes)
     with pytest.raises(InputError, match=message):
         config.check_config()
-        Trainer(config, jax.devices("cpu"))
+        Trainer(update_rule_of(config), jax.devices("cpu"))

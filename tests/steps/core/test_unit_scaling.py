@@ -16,6 +16,7 @@ from steps.core.inference.sampling import Sampler
 from steps.core.probe import measure_magnitudes
 from steps.core.update.rounding import round_at_random
 from steps.core.update.trainer import Trainer
+from steps.training.config import resolve, update_rule_of
 from tests.support.reference import assert_close, random_batch, transformer_xl_loss
 from tests.support.training import UNIT, Runner, losses, read_metrics, tiny_config
 
@@ -24,7 +25,9 @@ ADAM = AdamConfig(learning_rate=2**-4, warmup=0, lr_schedule="constant", weight_
 
 
 def on_one_device(model, **changes):
-    return Trainer(tiny_config(model, optimizer=ADAM, trainer={"z_loss_weight": 0}, **changes), jax.devices()[:1])
+    return Trainer(
+        update_rule_of(tiny_config(model, optimizer=ADAM, trainer={"z_loss_weight": 0}, **changes)), jax.devices()[:1]
+    )
 
 
 def test_the_primitive_scales_the_two_passes_apart():
@@ -41,7 +44,7 @@ def test_each_gradient_is_the_true_one_times_the_constant_that_the_rules_give(mo
     weights = jax.tree.map(
         lambda w: w + 0.1 * rng.standard_normal(w.shape, np.float32), jax.device_get(trainer.initial_state().weights)
     )
-    batch, tokens, vocab = random_batch(trainer.config), 8 * 16, model.vocab_size
+    batch, tokens, vocab = random_batch(tiny_config(trainer.rule.model)), 8 * 16, model.vocab_size
     (loss, _), true = jax.jit(jax.value_and_grad(lambda w: transformer_xl_loss(model, w, batch), has_aux=True))(weights)
     found_losses, found = jax.jit(trainer.gradients)(weights, trainer.model.place(batch, 8), np.float32(1))
 
@@ -71,7 +74,9 @@ def test_weights_start_at_unit_variance_and_vectors_learn_more_slowly():
     trainer = on_one_device(UNIT)
     before = by_name(jax.device_get((state := trainer.initial_state()).weights))
     after = by_name(
-        trainer.step(state, trainer.model.place(random_batch(trainer.config), 8), np.float32(0.25))[0].weights
+        trainer.step(state, trainer.model.place(random_batch(tiny_config(trainer.rule.model)), 8), np.float32(0.25))[
+            0
+        ].weights
     )
     for name, weight in before.items():
         vector = name.endswith(("gain", "bias"))
@@ -156,7 +161,8 @@ def test_sampling_with_a_cache_gives_the_plain_models_likeliest_tokens(half):
 @pytest.mark.slow
 def test_the_scales_at_the_start_are_near_one_with_unit_scaling_and_not_without(mixture):
     unit, regular = (
-        measure_magnitudes(tiny_config(model, mixture, trainer={"micro_batch_size": 4})) for model in (UNIT, REGULAR)
+        measure_magnitudes(run.update, run.data, run.start)
+        for run in (resolve(tiny_config(model, mixture, trainer={"micro_batch_size": 4})) for model in (UNIT, REGULAR))
     )
     places = ["embedding", "0.attention", "0.feed_forward", "1.attention", "1.feed_forward", "final"]
     assert list(unit["activations"]) == list(regular["activation gradients"]) == places

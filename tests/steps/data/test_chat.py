@@ -11,7 +11,8 @@ import pytest
 from executor import InputError
 from executor.graph import Graph
 from steps import Chat, Component, Mixture, Portion, tokenize_step
-from steps.core.batches.reading import Cut, TrainingData, held_out_windows, read_batch
+from steps.config.run_length import Windowing
+from steps.core.batches.reading import held_out_windows, read_batch
 from steps.data.tokens.chat import conversation_in
 from steps.formats.huggingface.model_settings import export_small_files
 from steps.formats.tokens.cache_description import read_description
@@ -20,7 +21,7 @@ from steps.formats.tokens.conversation_counts import count_conversations
 from steps.formats.tokens.token_reader import TokenCache
 from tests.support.corpus import documents, packed, write_tokenizer
 from tests.support.project import output
-from tests.support.training import read_metrics
+from tests.support.training import read_metrics, training_data
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN = "{% for m in messages %}{{ m.role }}:\n{{ m.content | trim }}{{ eos_token }}-{% endfor %}"
@@ -64,7 +65,7 @@ def tokenized(records, tokenizer="tokenizer", **settings):
 
 def conversations_in(tokens, seq_len):
     """Take apart the rows that a model would get: yield the ids of each conversation, and the scored ones."""
-    batch = read_batch(held_out_windows(TokenCache(tokens), Cut(seq_len), None), Cut(seq_len))
+    batch = read_batch(held_out_windows(TokenCache(tokens), Windowing(seq_len), None), Windowing(seq_len))
     for row, targets, segments, scored in zip(*batch, strict=True):
         for segment in np.unique(segments[scored > 0]):
             yield row[segments == segment].tolist(), targets[(segments == segment) & (scored > 0)].tolist()
@@ -154,7 +155,7 @@ def test_conversations_mix_with_plain_text(tokenizer):
     plain = make(tokenize_step("plain", "plain.jsonl", tokenizer="tokenizer"))
     chat = tokenized([{"prompt": "q", "completion": "a"}] * 4, template=PLAIN)
     mixture = Mixture(components={"chat": Component(tokens=chat), "plain": Component(tokens=plain)})
-    scored = TrainingData(mixture, Cut(64), 4, 0).batch([7], range(4)).scored.sum(axis=1)
+    scored = training_data(mixture, Windowing(64), 4, 0).batch([7], range(4)).scored.sum(axis=1)
     assert sorted(scored) == [2, 6, 64, 64]  # Three conversations fit into a row, and each scores two tokens.
 
 

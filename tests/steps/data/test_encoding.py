@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 from executor.graph import Graph
 from infra import InputError
 from steps import Portion, tokenize_step
-from steps.core.batches.reading import Cut, held_out_windows, scored_tokens
+from steps.config.run_length import Windowing
+from steps.core.batches.reading import held_out_windows, scored_tokens
 from steps.data.tokens import shards
 from steps.formats.text_encoding import TextEncoder
 from steps.formats.tokens.token_reader import TokenCache
@@ -72,7 +73,7 @@ def test_a_cache_knows_the_real_bytes_behind_each_document(tmp_path, tokenize, k
     assert any(Path(cache.path).glob("*.bytes")) == (kind != "bytes")
 
     tail = TokenCache(Portion(cache.path, start=(ends[20] - 1) / len(cache)))
-    for cut in (Cut(16), Cut(32, overlap=5)):
+    for cut in (Windowing(16), Windowing(32, overlap=5)):
         scored = sum(size for _, size in scored_tokens(held_out_windows(tail, cut, None), cut))
         assert scored == pytest.approx(len("".join(texts[21:]).encode()))
 
