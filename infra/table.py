@@ -17,6 +17,28 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
+def width_of(text: str) -> int:
+    """Return the number of terminal cells that `text` takes. A wide character takes two, and an accent none."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def padded(text: str, width: int) -> str:
+    return text + " " * (width - width_of(text))
+
+
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, map(printable, row), widths)).rstrip() for row in rows]
+    aligned = map(_aligned, zip(*rows, strict=True))
+    return ["  ".join(row).rstrip() for row in zip(*aligned, strict=True)]
+
+
+def _aligned(column: Sequence[str]) -> list[str]:
+    if (whole := "".join(column)).isascii() and whole.isprintable():
+        width = max(map(len, column))
+        return [cell.ljust(width) for cell in column]
+    cells = list(map(printable, column))
+    width = max(map(width_of, cells))
+    return [padded(cell, width) for cell in cells]

@@ -13,7 +13,7 @@ from executor.planning.costs import hours_to_pay
 from executor.planning.entry import Entry
 from executor.planning.plan import Plan
 from executor.planning.searches import Placeholder, placeholders
-from infra.table import columns, printable
+from infra.table import columns, padded, printable, width_of
 from infra.units import format_count, format_flops, plural
 
 _COLOURS = {"cached": 32, "done": 32, "todo": 33, "resume": 33, "running": 36, "failed": 31, "blocked": 31}
@@ -78,10 +78,10 @@ def _lines(rows: list[_Row]) -> Iterator[str]:
         sys.stdout.isatty() and not os.environ.get("NO_COLOR"),
     )
     starts = columns([(row.state.ljust(8), row.path, row.resources) for row in rows])
-    column = max(map(len, starts)) + 2
+    column = max(map(width_of, starts)) + 2
     for start, row in zip(starts, rows, strict=True):
-        fits = column + len(row.why) <= width
-        line = (start.ljust(column) + printable(row.why) if fits else start).rstrip()
+        fits = column + width_of(row.why) <= width
+        line = (padded(start, column) + printable(row.why) if fits else start).rstrip()
         yield (
             f"\x1b[{_COLOURS.get(row.state, 2)}m{line[:8]}\x1b[0m{line[8:]}" if colour and row is not rows[0] else line
         )
