@@ -1,7 +1,6 @@
 """The command line of an experiment."""
 
 import argparse
-import contextlib
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -96,6 +95,18 @@ def parse_flags(
     parser = Parser(description=description and printable_lines(description).replace("%(", "%%("))
     if options:
         options(parser)
+    try:
+        _add_executors_flags(parser)
+    except argparse.ArgumentError as clash:
+        raise InputError(
+            f"the experiment adds the flag {clash.argument_name}, which is one of Stepstone's own; rename it"
+        ) from None
+    given = vars(parser.parse_args(argv))
+    flags = Flags(**{field.name: given.pop(field.name) for field in fields(Flags)})
+    return flags, argparse.Namespace(**given)
+
+
+def _add_executors_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_prefix_flag(parser)
     add("--dry-run", nargs="?", const=True, default=False, type=_boolean, metavar="BOOL", help="print the plan only")
@@ -113,28 +124,14 @@ def parse_flags(
     add("--wait-for-hardware", action="store_true", help="wait for machines that the Ray cluster does not know of yet")
     add("--write-paths", metavar="FILE", help="write the steps' paths to FILE, and run nothing")
     add("--check-paths", metavar="FILE", help="fail if the steps' paths differ from those in FILE, and run nothing")
-    parser.set_defaults(compile_work=False, debug_steps=[], unfold_plan=False)
-    later_flags: dict[str, dict] = {
-        "--compile": {
-            "dest": "compile_work",
-            "action": "store_true",
-            "help": "with --dry-run, compile for the hardware",
-        },
-        "--debug": {**regex, "dest": "debug_steps", "help": "run these steps at this terminal, with a debugger"},
-        "--unfold": {"dest": "unfold_plan", "action": "store_true", "help": "list every step of a large plan"},
-    }
-    for flag, settings in later_flags.items():
-        with contextlib.suppress(argparse.ArgumentError):  # An experiment may have had a flag of this name first.
-            add(flag, **settings)
+    add("--compile", dest="compile_work", action="store_true", help="with --dry-run, compile for the hardware")
+    add("--debug", **regex, dest="debug_steps", help="run these steps at this terminal, with a debugger")
+    add("--unfold", dest="unfold_plan", action="store_true", help="list every step of a large plan")
     # Marin's spellings.
     add("--dry_run", nargs="?", const=True, default=False, type=_boolean, help=argparse.SUPPRESS)
     add("--run_only", action="extend", type=_marin_patterns, help=argparse.SUPPRESS)
     add("--max_concurrent", type=int, help=argparse.SUPPRESS)
     add("--force_run_failed", nargs="?", const=True, default=True, type=_boolean, help=argparse.SUPPRESS)
-
-    given = vars(parser.parse_args(argv))
-    flags = Flags(**{field.name: given.pop(field.name) for field in fields(Flags)})
-    return flags, argparse.Namespace(**given)
 
 
 def _boolean(text: str) -> bool:

@@ -61,9 +61,6 @@ class ExecutorStep:
         """Stand for whatever this step has written so far, without running it or waiting for it."""
         return InputName(self).nonblocking()
 
-    def as_input_name(self) -> "InputName":
-        return InputName(self)
-
     def with_output_path(self, output_path: str) -> "ExecutorStep":
         """Return a copy of this step with an `override_output_path`."""
         return dataclasses.replace(self, override_output_path=output_path)

@@ -96,17 +96,9 @@ def test_a_dry_run_takes_the_layout_that_the_run_would_and_fails_if_none_fits(mo
     assert "does not fit" in needing(100)["error"]
 
 
-def test_compile_goes_with_a_dry_run_and_leaves_an_experiments_own_flag_alone(project):
+def test_compile_goes_with_a_dry_run(project):
     project.write("executor_main([])")
     assert "add --dry-run" in project.run("--compile", status=2).json["error"]
-    project.write("""
-        def steps(flags):
-            print("mine is", flags.compile)
-            return []
-
-        executor_main(steps, options=lambda parser: parser.add_argument("--compile"))
-    """)
-    assert "mine is fast" in project.run("--compile", "fast").text
 
 
 def test_only_the_core_can_be_compiled(project):
