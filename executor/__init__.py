@@ -1,6 +1,5 @@
 """Run experiments as graphs of cached steps."""
 
-from executor import exits
 from executor.api import Results, RunFailed, StepResult, run_steps
 from executor.hooks import Hooks
 from executor.identity.equivalence import declare_equivalent
@@ -64,5 +63,3 @@ __all__ = [
     "unwrap_versioned_value",
     "versioned",
 ]
-
-exits.shorten_input_errors()

@@ -6,14 +6,13 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from types import TracebackType
 from typing import Any
 
 from infra import InputError
-from infra.errors import explained
+from infra.errors import BAD_INPUT, explained
 from infra.table import printable_lines
 
-OK, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+OK, FAILED, INTERRUPTED = 0, 1, 130
 
 
 def run_command(work: Callable[[dict[str, Any]], int], report: dict[str, Any], *, as_json: bool) -> int:
@@ -53,21 +52,3 @@ def _output_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
-
-
-def shorten_input_errors() -> None:
-    """Print an uncaught `InputError` without a traceback, since steps are declared before `executor_main` runs."""
-    former = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if not isinstance(error, InputError) or trace is None or hasattr(sys, "ps1") or sys.flags.inspect:
-            former(kind, error, trace)
-            return
-        message = f"{trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno}: {error}"
-        print(printable_lines(f"error: {message}"), file=sys.stderr, flush=True)
-        if "--json" in sys.argv:
-            print(json.dumps({"steps": [], "error": message}))
-        sys.stdout.flush()
-        os._exit(BAD_INPUT)
-
-    sys.excepthook = hook

@@ -1,14 +1,49 @@
 """The error for bad input, which is shown as a message and never as a traceback."""
 
 import errno
+import functools
+import json
 import os
+import sys
 from collections.abc import Iterable
+from types import TracebackType
 
+from infra.table import printable_lines
+
+BAD_INPUT = 2  # The exit status after an `InputError`.
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 
 
 class InputError(ValueError):
     """Something the user can fix. The message gives the rule, the value and the remedy."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        _shorten_uncaught_errors()
+
+
+@functools.cache
+def _shorten_uncaught_errors() -> None:
+    """Have an uncaught `InputError` end a script with one line and no traceback. Other errors are shown as before.
+
+    Steps are declared before `executor_main` runs, where it cannot catch their errors.
+    """
+    former = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not isinstance(error, InputError) or trace is None or hasattr(sys, "ps1") or sys.flags.inspect:
+            former(kind, error, trace)
+            return
+        while trace.tb_next and trace.tb_frame.f_globals.get("__name__") == "runpy":  # It serves `python -m`.
+            trace = trace.tb_next
+        message = f"{trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno}: {error}"
+        print(printable_lines(f"error: {message}"), file=sys.stderr, flush=True)
+        if "--json" in sys.argv:
+            print(json.dumps({"steps": [], "error": message}))
+        sys.stdout.flush()
+        os._exit(BAD_INPUT)
+
+    sys.excepthook = hook
 
 
 def is_full_disk(error: BaseException) -> bool:
