@@ -40,7 +40,6 @@ class Execution:
         self._make_plan(
             graph, selection._replace(force_drifted=flags.force_drifted, accept_drifted=flags.accept_drifted)
         )
-        graph = self.plan.graph
         Patterns("--debug", flags.debug_steps).check([step.name for step in (*graph.by_step, *graph.unplaced)])
 
     @property
@@ -98,7 +97,8 @@ class Execution:
             self._refuse("there is drift after this run, which --strict forbids")
 
     def _make_plan(self, graph: Graph, selection: Selection) -> None:
-        self.plan = Plan(graph, selection)
+        self._graph = graph
+        self.plan = Plan.of(graph, selection)
         explain(self.plan, self.plan.entries.values(), find_renames=True)
 
     def _show_plan(self) -> str:
@@ -122,7 +122,7 @@ class Execution:
 
         print(flush=True)
         with garbage_collection(True):
-            self.was_interrupted = run_plan(plan, self._flags, self._write_record)
+            self.was_interrupted = run_plan(self._graph, plan, self._flags, self._write_record)
         print(run_summary(plan))
         return True
 
@@ -145,9 +145,8 @@ class Execution:
 def _compile(entries: list[Entry]) -> bool:
     """Call the `compile_work` hook of each step that is to run, and return whether all of them succeeded."""
     print("Compiling, which may take minutes.", file=sys.stderr, flush=True)
-    for entry in entries:
-        entry.compiled = entry.node.hooks.compile_work() if entry.to_run else {}
-    return not any("error" in figures for entry in entries for figures in entry.compiled.values())
+    succeeded = [entry.compile_work() for entry in entries if entry.to_run]
+    return all(succeeded)
 
 
 def _has_unaccepted_drift(entries: Iterable[Entry]) -> bool:

@@ -4,7 +4,7 @@ import functools
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from executor.declaration import check_relative, read_values, resources_of
 from executor.hooks import BoundHooks
@@ -52,6 +52,19 @@ class Node:
 
     def __repr__(self) -> str:
         return f"Node({self.key!r})"
+
+
+class StepGraph(Protocol):
+    """What a plan needs of a graph. `Graph` explains the attributes."""
+
+    prefix: str
+    roots: list[ExecutorStep]
+    nodes: list[Node]
+    by_step: dict[ExecutorStep, Node]
+    searches: dict[ExecutorStep, Search]
+    unplaced: dict[ExecutorStep, list[ExecutorStep]]
+
+    def grow(self) -> None: ...
 
 
 class Graph:

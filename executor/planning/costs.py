@@ -42,5 +42,5 @@ def hours_spent(entries: Iterable[Entry]) -> tuple[Hours, Hours]:
     return dict(now), dict(in_all)
 
 
-def _seconds_of(endings: list[Ending]) -> float:
+def _seconds_of(endings: Iterable[Ending]) -> float:
     return sum(ending.seconds or 0 for ending in endings)

@@ -6,20 +6,18 @@ from typing import Any
 
 from executor.graph import Node
 from executor.identity import observed
-from executor.identity.own_source import OwnSource
 from executor.identity.texts import decode
 from executor.masking import Mask
 from executor.planning.changes import Change, changes, is_within, without_detail
-from executor.planning.specs import inputs_now, spec_without_inputs, variables_of
+from executor.planning.specs import Source, inputs_now
 from executor.records.state import State, StepSpec
 from infra.fields import RECORDED
 
 
 @dataclass
 class DriftChecker:
-    prefix: str
+    source: Source
     mask: Mask
-    own_source: OwnSource
     _specs: dict[Node, StepSpec] = field(default_factory=dict, init=False)
     _corrected: dict[Node, list[Change]] = field(default_factory=dict, init=False)
 
@@ -30,7 +28,7 @@ class DriftChecker:
 
     def spec_without_inputs(self, node: Node) -> StepSpec:
         if node not in self._specs:
-            self._specs[node] = spec_without_inputs(node, self.mask, self.own_source)
+            self._specs[node] = self.source.spec_of(node, self.mask)
         return self._specs[node]
 
     def with_observed(self, node: Node, state: State, now: StepSpec) -> StepSpec:
@@ -41,10 +39,7 @@ class DriftChecker:
         used = {key: text for spec in specs for key, text in spec.observed.items()}
         is_finished = state.result or state.removed
         compared = [key for key in used if not (is_finished and key.startswith(observed.PACKAGE))]
-        return replace(now, observed={key: self.present_text(node, key, used) for key in compared})
-
-    def present_text(self, node: Node, key: str, used: Mapping[str, str]) -> str:
-        return observed.present_text(key, used, self.prefix, variables_of(node))
+        return replace(now, observed={key: self.source.present_text(node, key, used) for key in compared})
 
     def drift(self, node: Node, state: State, now: StepSpec) -> list[Change]:
         """List the step's drift. There is none if `now` matches the spec of its files or one that a user accepted."""
@@ -71,7 +66,7 @@ class DriftChecker:
         found = changes(old, now, identity=fixed_path, unversioned=(*node.step.unversioned, *node.reach.unversioned))
         if old.stepstone != now.stepstone:
             for name in sorted(old.edits.keys() | now.edits.keys()):
-                if old.edits.get(name) != (present := self.own_source.digest_of(name)):
+                if old.edits.get(name) != (present := self.source.stepstone.digest_of(name)):
                     found.append(Change("stepstone", name, old.edits.get(name), present))
         return found
 

@@ -1,18 +1,20 @@
 """Work out the state of each step in a graph: cached, to do, running and so on."""
 
 import math
+import threading
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
 
-from executor.graph import Graph, Node
+from executor.graph import Graph, Node, StepGraph
 from executor.identity.equivalence import KEY_LENGTH
 from executor.masking import Mask, hidden_variables
 from executor.planning.changes import Change, summarise
 from executor.planning.drift import DriftChecker, untracked
-from executor.planning.entry import Entry
-from executor.planning.partial_output import fate_of, why_refused
+from executor.planning.entry import Entry, Verdict
+from executor.planning.fate import Fate, Redo, fate_of, why_refused
 from executor.planning.selection import Selection
+from executor.planning.specs import LiveSource, Source
 from executor.planning.staleness import drop_drift_from_coming_inputs, hold_back
 from executor.records import layout
 from executor.records.lease import known_dead
@@ -33,13 +35,14 @@ _KEPT_IN_BACKUP = ("removed", "removed_id", "accepted", "former", "checkpoints_i
 class Plan:
     """The state of every step in a graph. With `as_stored`, searches use stored results even if those are forced."""
 
-    def __init__(self, graph: Graph, selection: Selection, *, as_stored: bool = False) -> None:
-        self.graph, self.selection, self._as_stored = graph, selection, as_stored
+    def __init__(self, graph: StepGraph, source: Source, selection: Selection, *, as_stored: bool = False) -> None:
+        self.graph, self.source, self.selection, self._as_stored = graph, source, selection, as_stored
+        self.deciding = threading.Lock()  # It is held while a search adds to the plan, when a run may be under way.
         self.entries: dict[Node, Entry] = {}
         self.states: dict[str, State | None] = {}
         self.halted: str | None = None  # Why all searches were stopped, if they were.
         self.errors: list[str] = []  # Errors from searches that have not been shown yet.
-        self._forced: dict[Node, str] = {}
+        self._forced: dict[Node, Redo] = {}  # What the flags ask for. It applies once a step is needed.
         self._in_doubt: set[Node] = set()  # Steps that have drifted or are to be redone, and those made from them.
         self._overridden: set[str] = set()
         self.orphaned: set[Entry] = set()  # Inputs of cached steps that were deleted and left no record.
@@ -50,10 +53,15 @@ class Plan:
         # Forcing a trial hides the steps that follow it, but the flags may still name those steps.
         self.before_force = self
         if selection.force and graph.unplaced and not as_stored:
-            self.before_force = Plan(Graph(graph.roots, graph.prefix), selection, as_stored=True)
+            self.before_force = Plan(Graph(graph.roots, graph.prefix), source, selection, as_stored=True)
         if not as_stored:
             selection.run_only.check([step.name for step in (*graph.by_step, *graph.unplaced)])
             self._check_force_and_accept()
+
+    @staticmethod
+    def of(graph: Graph, selection: Selection) -> "Plan":
+        """Plan steps that this process has declared."""
+        return Plan(graph, LiveSource(graph.prefix, graph.own_source), selection)
 
     @property
     def has_broken_search(self) -> bool:
@@ -66,7 +74,11 @@ class Plan:
         decided = {entry for entry in self.entries.values() if entry.state != "unneeded"}
         self.states |= {entry.node.path: entry.stored for entry in decided}
         self._advance_searches()
-        self._find_needed()
+        with self.deciding:
+            for entry in self.entries.values():
+                if entry.state == "unneeded":  # It is still to be decided, from what the run has learnt of it.
+                    entry.planned = entry.latest
+            self._find_needed()
         return [entry for entry in self.entries.values() if entry.state != "unneeded" and entry not in decided]
 
     def read(self, path: str) -> State | None:
@@ -89,7 +101,7 @@ class Plan:
 
     def made_by_other_source(self) -> list[Entry]:
         """List the cached steps that show no drift but were made by another version of Stepstone's source."""
-        digest = self.graph.own_source.digest
+        digest = self.source.stepstone.digest
         return [
             entry
             for entry in self.entries.values()
@@ -113,15 +125,19 @@ class Plan:
         damage = self.damage(entry) if entry.redo else [change for change in entry.drift if change.kind == "damage"]
         return damage + [change for change in drift if change.field not in watched]
 
-    def judge_again(self) -> list[Entry]:
-        """Check for drift after a run, during which others may have redone inputs. Return the newly drifted."""
+    def is_redone_if_changed(self, entry: Entry) -> bool:
+        """Whether a step that awaits its inputs is to be redone if they come out differently."""
+        redo = self._forced.get(entry.node) or entry.redo
+        return bool(redo and redo.only_if_changed) or (self.selection.force_drifted and not entry.accept)
+
+    def judge_again(self) -> dict[Entry, list[Change]]:
+        """Check for drift after a run, during which others may have redone inputs. Return it for the newly drifted."""
         states = read_each(self.read, {other.path for node in self.entries for other in node.inputs})
         self.states |= {path: state for path, state in states.items() if _has_record(state)}
-        changed = []
+        changed = {}
         for entry in [*(each for each in self.entries.values() if each.outcome), *self._missing_inputs()]:
             if new := [change for change in self.judge(entry, {}) if change not in entry.drift]:
-                entry.drift = [each for each in entry.drift if each.field not in {c.field for c in new}] + new
-                changed.append(entry)
+                changed[entry] = [each for each in entry.drift if each.field not in {c.field for c in new}] + new
         return changed
 
     def note_error(self, error: Exception) -> str:
@@ -149,45 +165,45 @@ class Plan:
                 for name, text in hidden_variables(node.step).items()
             }
         )
-        self.drift_checker = self._new_drift_checker()
+        self.drift_checker = DriftChecker(self.source, self.mask)
         self._overridden |= {node.path for node in nodes if node.step.override_output_path is not None}
         self.states |= (found := read_each(self.read, [node.path for node in nodes]))
         emptied = read_each(self._files_were_deleted, [path for path, state in found.items() if state and state.result])
         forced, accepted = ({*map(self.graph.by_step.get, each.steps)} for each in (selection.force, selection.accept))
         for node in nodes:
-            self.entries[node] = Entry(node, found[node.path], accept=node in accepted or selection.accept(node.name))
+            planned = Verdict(accept=node in accepted or selection.accept(node.name))
+            self.entries[node] = Entry(node, found[node.path], planned)
             refuse_clash(node, found[node.path])
         self._load_deleted_inputs(nodes)
         for entry in map(self.entries.__getitem__, nodes):
-            entry.drift = self.drift(entry) if _has_record(entry.stored) else []
+            planned, stored = entry.planned, entry.stored
+            if _has_record(stored):
+                planned.drift = self.drift(entry)
             if emptied.get(entry.node.path):
-                entry.redo = "its files were deleted"
-            elif entry.stored and entry.stored.forced and not entry.accept:
-                entry.redo, entry.only_if_changed = "an earlier --force did not get to it", entry.stored.only_if_changed
+                planned.redo = Redo("its files were deleted")
+            elif stored and stored.forced and not planned.accept:
+                planned.redo = Redo("an earlier --force did not get to it", stored.only_if_changed)
             self._apply_decisions(entry, is_named=entry.node in forced or selection.force(entry.node.name))
-            is_doubtful = entry.has_drifted or entry.redo or entry.node in self._forced
+            is_doubtful = entry.has_drifted or planned.redo or entry.node in self._forced
             if is_doubtful or (self._in_doubt and not self._in_doubt.isdisjoint(entry.node.inputs)):
                 self._in_doubt.add(entry.node)
 
     def _apply_decisions(self, entry: Entry, *, is_named: bool) -> None:
         """Work out whether the flags force a step, or accept its drift."""
-        node, selection, stored = entry.node, self.selection, entry.stored
-        followed = node.inputs if selection.force_drifted and not entry.accept else node.keyed_on
+        node, selection, stored, planned = entry.node, self.selection, entry.stored, entry.planned
+        followed = node.inputs if selection.force_drifted and not planned.accept else node.keyed_on
         if is_named:
-            self._forced[node], entry.only_if_changed = "forced", False
-        elif entry.redo and not entry.only_if_changed:
+            self._forced[node] = Redo("forced")
+        elif planned.redo and not planned.redo.only_if_changed:
             if not self._forced.keys().isdisjoint(followed):
-                self._forced[node] = entry.redo
-        elif selection.force_drifted and entry.drift and not entry.accept:
-            self._forced[node], entry.only_if_changed = summarise(entry.drift), True
+                self._forced[node] = planned.redo
+        elif selection.force_drifted and planned.drift and not planned.accept:
+            self._forced[node] = Redo(summarise(planned.drift), only_if_changed=True)
         elif self._forced and (cause := next((other for other in followed if other in self._forced), None)):
-            self._forced[node] = f"input {cause.name} is redone; if its files come out the same, this stays cached"
-            entry.only_if_changed = True
-        elif selection.accept_drifted and entry.drift and stored and not entry.redo:
-            entry.accept |= bool(stored.result or stored.removed or stored.checkpoint or stored.found_files)
-
-    def _new_drift_checker(self) -> DriftChecker:
-        return DriftChecker(self.graph.prefix, self.mask, self.graph.own_source)
+            reason = f"input {cause.name} is redone; if its files come out the same, this stays cached"
+            self._forced[node] = Redo(reason, only_if_changed=True)
+        elif selection.accept_drifted and planned.drift and stored and not planned.redo:
+            planned.accept |= bool(stored.result or stored.removed or stored.checkpoint or stored.found_files)
 
     def _load_deleted_inputs(self, nodes: list[Node]) -> None:
         """Load the backup record of each deleted input that a step with a record was made from."""
@@ -254,11 +270,13 @@ class Plan:
                 selected.update(node.needs, (each for each in node.watches if self._is_forced_result(each)))
             if entry.state != "unneeded":
                 continue
-            if node in selected and node in self._forced:
-                if self._is_forced_result(node) or not entry.only_if_changed:
+            forced = self._forced.get(node)
+            if forced and node in selected:
+                if self._is_forced_result(node) or not forced.only_if_changed:
                     needed.add(node)
-                entry.redo = self._forced[node] if node in needed else entry.redo
-            may_stay_cached = entry.only_if_changed and not entry.drift and self._is_forced_result(node)
+                if node in needed:
+                    entry.planned.redo = forced
+            may_stay_cached = forced and forced.only_if_changed and not entry.drift and self._is_forced_result(node)
             self._decide_state(entry, needed=node in needed, will_be_read=node in read)
             if entry.to_run or node in passed_over:
                 # A step that may stay cached does not have its cleaned-up inputs made again on the chance.
@@ -271,11 +289,11 @@ class Plan:
         self.orphaned = {entry for entry in missing if not _has_record(entry.stored)}
         for entry in undecided:
             if entry.state == "unneeded":
-                entry.drift = self.drift(entry) if entry in missing else []
+                entry.planned.drift = self.drift(entry) if entry in missing else []
         for entry in undecided:
             drop_drift_from_coming_inputs(self.entries, entry)
             self._explain_unfinished(entry)
-            hold_back(self.entries, entry)
+            hold_back(self.entries, entry, entry.planned)
 
     def _is_forced_result(self, node: Node) -> bool:
         return node in self._forced and bool((stored := self.entries[node].stored) and stored.result)
@@ -314,53 +332,74 @@ class Plan:
         return not _has_output(path)
 
     def _decide_state(self, entry: Entry, *, needed: bool, will_be_read: bool) -> None:
-        node, stored = entry.node, entry.stored
-        if needed and not entry.redo and (damage := self.damage(entry, will_be_read=will_be_read)):
-            entry.drift = damage + entry.drift
-            entry.accept |= self.selection.accept_drifted
-            entry.redo = summarise(damage) if self.selection.force_drifted and not entry.accept else ""
-        if stored and stored.result and not entry.redo:
-            entry.state, entry.reason = "cached", _why_cached(node, stored)
+        stored, planned = entry.stored, entry.planned
+        if stored and needed and not planned.redo and (damage := self.damage(entry, will_be_read=will_be_read)):
+            planned.drift = damage + planned.drift
+            planned.accept |= self.selection.accept_drifted
+            if self.selection.force_drifted and not planned.accept:
+                planned.redo = Redo(summarise(damage))
+        is_running_elsewhere = bool(needed and stored and stored.holder and is_running(stored))
+        fate = self._fate(entry, may_start=needed and not is_running_elsewhere)
+        if stored and fate == "keep":
+            planned.state, planned.reason = "cached", _why_cached(entry.node, stored)
         elif not needed:
-            entry.reason = _UNNEEDED
-        elif stored and stored.holder and is_running(stored):
-            entry.state, entry.reason = "running", f"held by {stored.holder.who}, pid {stored.holder.pid}"
-        elif entry.redo and self.drift_checker.can_carry_on(node, stored, entry.drift):
-            entry.state, entry.cause = "resume", summarise(entry.drift)
-            entry.reason, entry.drift = f"it keeps its checkpoint, and redoes only what this touches: {entry.cause}", []
-        elif entry.redo and (
-            not entry.only_if_changed or (stored and (stored.result or (stored.spec and entry.drift)))
-        ):
-            entry.state, entry.reason, entry.cause, entry.drift = "todo", entry.redo, entry.redo, []
-        elif stored and stored.spec:
-            entry.state = "resume"
-            entry.drift = self.drift(entry)
-        elif node.path in self._overridden and _has_output(node.path):
-            entry.state = "cached" if entry.accept else "todo"
-            entry.reason = "adopted" if entry.accept else "its folder has files but no record of success"
-            entry.hints = [] if entry.accept else ["it will run on top of them; if they are complete, pass --accept"]
-        else:
-            entry.state, entry.reason, entry.drift = "todo", "", []
+            planned.reason = _UNNEEDED
+        elif stored and stored.holder and is_running_elsewhere:
+            planned.state, planned.reason = "running", f"held by {stored.holder.who}, pid {stored.holder.pid}"
+        elif fate == "start":
+            planned.state, planned.reason, planned.drift = "todo", "", []
+        elif fate == "reopen":
+            planned.state, planned.cause, planned.drift = "resume", summarise(planned.drift), []
+            planned.reason = f"it keeps its checkpoint, and redoes only what this touches: {planned.cause}"
+        elif planned.redo and fate == "redo":
+            planned.state, planned.drift = "todo", []
+            planned.reason = planned.cause = planned.redo.reason
+        elif fate == "run on top" and planned.accept:
+            planned.state, planned.reason, planned.hints = "cached", "adopted", []
+        elif fate == "run on top":
+            planned.state, planned.reason = "todo", "its folder has files but no record of success"
+            planned.hints = ["it will run on top of them; if they are complete, pass --accept"]
+        else:  # Which of its drift counts is known only once its inputs are decided. `_explain_unfinished` goes on.
+            planned.state, planned.drift = "resume", self.drift(entry)
+
+    def _fate(self, entry: Entry, *, may_start: bool) -> Fate:
+        """Hooks are called, and a folder is listed, only for a step that `may_start`."""
+        node, stored, planned = entry.node, entry.stored, entry.planned
+        is_overridden = node.path in self._overridden
+        is_unrecorded = not (stored and (stored.spec or stored.result))
+        return fate_of(
+            stored,
+            planned.drift,
+            redo=planned.redo,
+            is_accepted=planned.accept,
+            can_carry_on=bool(
+                may_start and planned.redo and self.drift_checker.can_carry_on(node, stored, planned.drift)
+            ),
+            has_unrecorded_files=may_start and is_overridden and is_unrecorded and _has_output(node.path),
+            is_overridden=is_overridden,
+        )
 
     def _explain_unfinished(self, entry: Entry) -> None:
         """Say what becomes of an earlier attempt's partial output, now that its drift is known."""
-        stored, is_unexplained = entry.stored, entry.state == "resume" and entry.reason in ("", _UNNEEDED)
-        if not (is_unexplained and stored):
+        stored, planned = entry.stored, entry.planned
+        if not (stored and planned.state == "resume" and planned.reason in ("", _UNNEEDED)):
             return
         before = f"failed before: {stored.failure}" if stored.failure else "stopped before it finished"
         if stored.holder and not known_dead(stored.holder):
-            entry.hints.append(f"its holder, {stored.holder.who}, has sent no heartbeat for too long")
-        fate = fate_of(stored, entry.drift, is_accepted=entry.accept)
+            planned.hints = [*planned.hints, f"its holder, {stored.holder.who}, has sent no heartbeat for too long"]
+        fate = fate_of(stored, planned.drift, is_accepted=planned.accept)
         if fate == "refuse":
-            entry.hints.append(f"it will stop, since {why_refused(stored)}")
+            planned.hints = [*planned.hints, f"it will stop, since {why_refused(stored)}"]
         if stored.checkpoint:
-            entry.reason = f"from its checkpoint at step {stored.checkpoint.step:,}"
-            entry.reason += f"; {before}" if stored.failure else ""
+            planned.reason = f"from its checkpoint at step {stored.checkpoint.step:,}"
+            planned.reason += f"; {before}" if stored.failure else ""
             return
-        entry.state = "resume" if fate == "resume" and not stored.failure else "todo"
-        entry.reason = f"{before}; starts clean, since {summarise(entry.drift)}" if fate == "start clean" else before
+        planned.state = "resume" if fate == "resume" and not stored.failure else "todo"
+        planned.reason = before
+        if fate == "start clean":
+            planned.reason += f"; starts clean, since {summarise(planned.drift)}"
         if fate != "refuse":
-            entry.drift = []
+            planned.drift = []
 
 
 def refuse_clash(node: Node, stored: State | None) -> None:

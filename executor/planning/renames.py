@@ -41,8 +41,8 @@ def explain_renames(plan: Plan, entries: list[Entry]) -> None:
                 if name != node.name:
                     new = digest_of(node.name, node.step.version, identity)[:KEY_LENGTH]
                     line = f'declare_equivalent({node.name!r}, old_name={name!r}, old="{old}", new="{new}")'
-                    entry.reason = f"it is {name} under a new name"
-                    entry.hints = [f"keep that step's output with: {line}"]
+                    entry.planned.reason = f"it is {name} under a new name"
+                    entry.planned.hints = [f"keep that step's output with: {line}"]
                 break
 
 

@@ -6,18 +6,20 @@ that judges it for a plan, and the two cannot disagree.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from executor.graph import Graph, Node
+from executor.graph import Node
 from executor.hooks import Hooks
 from executor.identity.reach import Reach
 from executor.identity.values import Values
-from executor.planning.drift import DriftChecker, vouched_for
+from executor.masking import Mask
+from executor.planning.drift import vouched_for
 from executor.planning.plan import Plan
 from executor.planning.selection import Selection
 from executor.records.layout import path_of
 from executor.records.runs import snapshot_in
 from executor.records.state import State, StepSpec, build_part, read_state
+from executor.search import Search
 from executor.step import ExecutorStep
 from infra import InputError, ResourceConfig
 
@@ -26,7 +28,7 @@ _HOOKS = Hooks[list[str]](reads_checkpoints_of=list)  # All that is kept of a co
 
 
 def snapshot_of(plan: Plan) -> dict[str, Any]:
-    own, numbers = plan.graph.own_source, {node: number for number, node in enumerate(plan.entries)}
+    own, numbers = plan.source.stepstone, {node: number for number, node in enumerate(plan.entries)}
     nodes: list[dict[str, Any]] = [
         {
             "digest": node.digest,
@@ -77,8 +79,11 @@ class StoredPlan(Plan):
     def __init__(self, prefix: str, run: dict[str, Any]) -> None:
         self.unreadable: dict[str, str] = {}
         steps = [step for step in run["steps"] if "work" in step]
-        self._stored = _StoredGraph(prefix, steps, snapshot_in(run) or _snapshot_from_store(prefix, steps))
-        super().__init__(cast(Graph, self._stored), Selection.of((), (), ()))
+        snapshot = snapshot_in(run) or _snapshot_from_store(prefix, steps)
+        graph = _RecordedGraph(prefix, steps, snapshot)
+        specs = [build_part(StepSpec, each["spec"]) for each in snapshot["nodes"]]
+        source = _RecordedSource(_RecordedDigests(**snapshot["stepstone"]), dict(zip(graph.nodes, specs, strict=True)))
+        super().__init__(graph, source, Selection.of((), (), ()))
 
     def read(self, path: str) -> State | None:
         try:
@@ -87,40 +92,49 @@ class StoredPlan(Plan):
             self.unreadable[path] = str(error)
             return None
 
-    def _new_drift_checker(self) -> DriftChecker:
-        return _StoredDriftChecker(self.graph.prefix, self.mask, self.graph.own_source, self._stored.specs)
 
-
-class _StoredGraph:
-    """What a `Plan` reads of a `Graph`. Its searches are not replayed, so it has none."""
+class _RecordedGraph:
+    """The `StepGraph` of a snapshot. Searches are not replayed, so it has none."""
 
     def __init__(self, prefix: str, steps: list[dict[str, Any]], snapshot: dict[str, Any]) -> None:
-        self.prefix, self.own_source = prefix, _StoredSource(**snapshot["stepstone"])
+        self.prefix = prefix
         self.nodes: list[Node] = []
-        self.specs: dict[Node, StepSpec] = {}
-        for step, stored in zip(steps, snapshot["nodes"], strict=True):
-            key, links = step["key"], [[self.nodes[number] for number in stored[name]] for name in _LINKS]
-            override = key if stored["is_overridden"] else None
-            declared = ExecutorStep(
-                step["name"], print, None, None, override, unversioned=stored["unversioned"], hooks=_HOOKS
-            )
-            blank: Any = (
-                [self.nodes[number].path for number in stored.get("checkpoints_of", ())],
-                Values(),
-                {},
-                Reach(),
-                ResourceConfig(),
-            )
-            self.nodes.append(Node(declared, stored["digest"], key, path_of(prefix, key), *blank, *links))
-            self.specs[self.nodes[-1]] = build_part(StepSpec, stored["spec"])
+        for step, recorded in zip(steps, snapshot["nodes"], strict=True):
+            self.nodes.append(self._node(step["name"], step["key"], recorded))
         self.by_step = {node.step: node for node in self.nodes}
         self.roots = [self.nodes[number].step for number in snapshot["wanted"]]
-        self.searches: dict[Any, Any] = {}
-        self.unplaced: dict[Any, Any] = {}
+        self.searches: dict[ExecutorStep, Search] = {}
+        self.unplaced: dict[ExecutorStep, list[ExecutorStep]] = {}
+
+    def grow(self) -> None:
+        """Every step of a snapshot has its path already."""
+
+    def _node(self, name: str, key: str, recorded: dict[str, Any]) -> Node:
+        override = key if recorded["is_overridden"] else None
+        config = [self.nodes[number].path for number in recorded.get("checkpoints_of", ())]
+        step = ExecutorStep(
+            name, _cannot_run, config, None, override, unversioned=recorded["unversioned"], hooks=_HOOKS
+        )
+        return Node(
+            step,
+            recorded["digest"],
+            key,
+            path_of(self.prefix, key),
+            config,
+            values=Values(),
+            code={},
+            reach=Reach(),
+            resources=ResourceConfig(),
+            **{link: [self.nodes[number] for number in recorded[link]] for link in _LINKS},
+        )
+
+
+def _cannot_run(config: object) -> None:
+    raise RuntimeError("the record of a run does not hold the functions of its steps")
 
 
 @dataclass
-class _StoredSource:
+class _RecordedDigests:
     digest: str
     definitions: dict[str, str]
 
@@ -129,10 +143,13 @@ class _StoredSource:
 
 
 @dataclass
-class _StoredDriftChecker(DriftChecker):
+class _RecordedSource:
+    """The `Source` of a snapshot."""
+
+    stepstone: _RecordedDigests
     specs: dict[Node, StepSpec]
 
-    def spec_without_inputs(self, node: Node) -> StepSpec:
+    def spec_of(self, node: Node, mask: Mask) -> StepSpec:
         return self.specs[node]
 
     def present_text(self, node: Node, key: str, used: Mapping[str, str]) -> str:
@@ -140,7 +157,7 @@ class _StoredDriftChecker(DriftChecker):
 
 
 def _snapshot_from_store(prefix: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
-    """Stand in for the snapshot that a record of the first release lacks: each step is as it was last made."""
+    """Stand in for the snapshot of a record that has no `snapshot` field: each step is as it was last made."""
     numbers, nodes = {step["key"]: number for number, step in enumerate(steps)}, []
     for step in steps:
         try:

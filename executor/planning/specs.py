@@ -4,7 +4,8 @@ import hashlib
 import os
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from executor.graph import Node
 from executor.identity import observed
@@ -17,7 +18,42 @@ from executor.records.state import State, StepSpec, consumed
 from infra.fields import IDENTITY, RECORDED, RUNTIME
 
 
-def spec_without_inputs(node: Node, mask: Mask, own_source: OwnSource) -> StepSpec:
+class Digests(Protocol):
+    """The digests of Stepstone's own source: of all of it, and of single definitions."""
+
+    digest: str
+
+    def digest_of(self, definition: str) -> str: ...
+
+
+class Source(Protocol):
+    """Says how steps would be made now. That is read from the experiment's code, or from the record of its last run."""
+
+    @property
+    def stepstone(self) -> Digests: ...
+
+    def spec_of(self, node: Node, mask: Mask) -> StepSpec:
+        """Return the step's spec, without its inputs."""
+
+    def present_text(self, node: Node, key: str, used: Mapping[str, str]) -> str:
+        """Describe the present state of one of the files, variables and packages that the step has `used`."""
+
+
+@dataclass
+class LiveSource:
+    """The code that this process has loaded, and the files and variables that it sees."""
+
+    prefix: str
+    stepstone: OwnSource
+
+    def spec_of(self, node: Node, mask: Mask) -> StepSpec:
+        return _spec_without_inputs(node, mask, self.stepstone)
+
+    def present_text(self, node: Node, key: str, used: Mapping[str, str]) -> str:
+        return observed.present_text(key, used, self.prefix, variables_of(node))
+
+
+def _spec_without_inputs(node: Node, mask: Mask, own_source: OwnSource) -> StepSpec:
     reach, by_kind = node.reach, node.values.by_kind
     for entries in (*by_kind.values(), reach.reads):
         mask.learn(entries)

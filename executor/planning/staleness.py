@@ -3,27 +3,32 @@
 from collections.abc import Iterable, Mapping
 
 from executor.graph import Node
-from executor.planning.entry import Entry
+from executor.planning.entry import Entry, Verdict
 
 
 def drop_drift_from_coming_inputs(entries: Mapping[Node, Entry], entry: Entry) -> None:
     """An input that is about to be made again may come out as the step has read it. Until then that is no drift."""
     if entry.drift and (coming := {other.key for other in entry.node.needs if entries[other].to_run}):
-        entry.drift = [change for change in entry.drift if change.kind != "input" or change.field not in coming]
+        entry.planned.drift = [change for change in entry.drift if change.kind != "input" or change.field not in coming]
 
 
-def hold_back(entries: Mapping[Node, Entry], entry: Entry) -> None:
-    """Block a step that depends on a drifted one, or have it await its inputs. Call this for its inputs first."""
+def hold_back(entries: Mapping[Node, Entry], entry: Entry, verdict: Verdict) -> None:
+    """Block a step that depends on a drifted one, or have it await its inputs. Call this for its inputs first.
+
+    `verdict` is the entry's latest one, which this changes.
+    """
     if not entry.is_selected:
         return
+    to_run = entry.to_run
     for other in map(entries.__getitem__, entry.node.inputs):
-        # A step that was made before its input was damaged is as good as it was.
-        is_spared = not entry.to_run and not other.stale_input and all(each.kind == "damage" for each in other.drift)
-        if (source := other.stale_source) and not is_spared:
-            entry.block(source)
-            return
-        if (other.to_run or other.awaits_inputs) and not entry.to_run and other.node in entry.node.needs:
-            entry.awaits_inputs = bool(entry.stored and entry.stored.has_record)
+        if source := other.stale_source:
+            # A step that was made before its input was damaged is as good as it was.
+            is_spared = not to_run and not other.stale_input and all(each.kind == "damage" for each in other.drift)
+            if not is_spared:
+                verdict.block(source)
+                return
+        if not to_run and (other.to_run or other.awaits_inputs) and other.node in entry.node.needs:
+            verdict.awaits_inputs = bool(entry.stored and entry.stored.has_record)
 
 
 def undecided_drift(entries: Iterable[Entry]) -> list[Entry]:

@@ -29,7 +29,7 @@ def explain(plan: Plan, entries: Iterable[Entry], *, find_renames: bool = False)
     for entry in fresh:
         candidates = earlier.get(_stem(entry.node.path))
         if not candidates:
-            entry.reason = "never run" if entry.stored is None else "its output was cleared"
+            entry.planned.reason = "never run" if entry.stored is None else "its output was cleared"
         elif _explain_by_nearest_run(plan, entry, candidates):
             causes.append(entry)
     _count_affected_steps(plan, causes[:_MOST_COUNTED])
@@ -43,18 +43,19 @@ def _explain_by_nearest_run(plan: Plan, entry: Entry, candidates: dict[str, Stat
     found = {path: identity_changes(state.spec, now) for path, state in candidates.items() if state.spec}
     path = min(found, key=lambda path: (len(found[path]), not candidates[path].result, -candidates[path].updated))
     changes = sorted(without_detail(found[path]), key=lambda change: change.moves_input)
-    entry.reason = entry.cause = summarise(changes) or "a secret or an equivalence that it was keyed on changed"
+    planned = entry.planned
+    planned.reason = planned.cause = summarise(changes) or "a secret or an equivalence that it was keyed on changed"
     waiting = {other.key for other in entry.node.keyed_on if not ((state := plan.states[other.path]) and state.result)}
     if changes and all(change.moves_input and _points_into(change, waiting) for change in changes):
         return False
-    entry.hints += _hints(entry.node, changes)
+    planned.hints = planned.hints + _hints(entry.node, changes)
     if (advice := entry.node.hooks.advise({change.field for change in changes}, path)) is not None:
-        entry.hints += advice
+        planned.hints = [*planned.hints, *advice]
         return True
     old, new = path[-KEY_LENGTH:], entry.node.digest[:KEY_LENGTH]
     if entry.node.key.endswith(new) and (candidates[path].result or candidates[path].checkpoint):
         line = f'declare_equivalent({entry.node.name!r}, old="{old}", new="{new}")'
-        entry.hints.append(f"if that leaves the result as it was, keep the earlier output with: {line}")
+        planned.hints = [*planned.hints, f"if that leaves the result as it was, keep the earlier output with: {line}"]
     return True
 
 
@@ -113,7 +114,7 @@ def _count_affected_steps(plan: Plan, causes: list[Entry]) -> None:
             tally[upstream] += 1
     for entry in causes:
         if count := sum(steps for bits, steps in tally.items() if bits & own[entry.node]):
-            entry.reason += f" ({plural(count, 'more step')} {'follows' if count == 1 else 'follow'} from this)"
+            entry.planned.reason += f" ({plural(count, 'more step')} {'follows' if count == 1 else 'follow'} from this)"
 
 
 def _stem(path: str) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from executor.backends import Ticket
 from executor.graph import Node
 from executor.identity.observed import PACKAGE
-from executor.planning.changes import summarise
+from executor.planning.changes import Change, summarise
 from executor.planning.entry import Entry, StepState
-from executor.planning.partial_output import fate_of, why_refused
+from executor.planning.fate import Fate, Redo, fate_of, why_refused
 from executor.planning.plan import refuse_clash
 from executor.planning.specs import inputs_now
 from executor.records.clearing import begin_clearing, finish_clearing, reopen
@@ -59,52 +59,52 @@ class Claim:
         self._watch, self._readers = LeaseWatch(), Readers(self._prefix)
         self._planned_attempt_number = entry.stored.attempt_number if entry.stored else 0
         self._was_leased = bool(entry.stored and entry.stored.holder)
-        self._redo = entry.redo
+        self._outcomes = driver.outcomes
         self._carries_on = False  # Whether the redo leaves the step's files in place.
         self._planned_result = entry.stored and entry.stored.result and entry.stored.result.id
 
     @property
     def may_stay_cached(self) -> bool:
         """Whether to call `judge` once the step's inputs are finished. That needs no hardware."""
-        return self._entry.awaits_inputs or bool(self._redo and self._entry.only_if_changed and self._planned_result)
+        redo = self._entry.redo
+        return self._entry.awaits_inputs or bool(redo and redo.only_if_changed and self._planned_result)
 
     def judge(self) -> NextMove:
         """Keep the step's output if its inputs have come out the same. Otherwise it has drifted, or is redone."""
-        plan, entry = self._driver.plan, self._entry
+        plan, entry, outcomes = self._driver.plan, self._entry, self._outcomes
         drift, was_awaiting = plan.judge(entry, self._read_inputs()), entry.awaits_inputs
-        is_forced = entry.only_if_changed or (plan.selection.force_drifted and not entry.accept)
-        if was_awaiting and drift and is_forced:
+        must_run = bool(was_awaiting and drift and plan.is_redone_if_changed(entry))
+        if must_run:
             if refusal := self._driver.backend.refusal(self._node.resources):
                 return self._settle("failed", f"{summarise(drift)}, and it needs {self._node.resources}, but {refusal}")
-            entry.state, entry.reason, entry.redo = "todo", summarise(drift), summarise(drift)
-            self._redo = entry.redo
-        if self._redo and drift:
-            entry.awaits_inputs = entry.only_if_changed = False
-            self._redo = entry.redo = entry.cause = summarise(drift)
+            outcomes.run_after_all(entry, summarise(drift))
+        if must_run or (entry.redo and drift):
+            outcomes.confirm_redo(entry, summarise(drift))
             return Again()
-        entry.drift = drift
-        accept_remade_inputs(plan, [entry] if drift else [])
-        entry.awaits_inputs = False
+        outcomes.note_drift(entry, drift)
+        if drift:
+            accept_remade_inputs(plan, outcomes, [entry])
+        outcomes.end_waiting(entry)
         if was_awaiting:
             return Settled()
         withdraw_force(entry)
-        self._redo = entry.redo = entry.cause = ""
+        outcomes.withdraw_redo(entry)
         return self._settle("cached", "its inputs came out the same")
 
     def run(self, ticket: Ticket) -> NextMove:
         states = self._read_inputs()
         if missing := [other for other in self._node.needs if not ((state := states[other.path]) and state.result)]:
             return Again(missing)
-        if unsound := unsound_input(self._driver.plan, self._node, states):
+        if unsound := unsound_input(self._driver, self._node, states):
             if source := unsound.stale_source:
-                self._entry.block(source)
+                self._outcomes.block(self._entry, source)
             return self._settle("blocked", self._entry.reason if source else unsound.reason)
         checker, stored = self._driver.plan.drift_checker, self._entry.stored
         spec = checker.spec(self._node, states)
-        if self._redo and stored and (drift := checker.drift(self._node, stored, spec)):
+        if self._entry.redo and stored and (drift := checker.drift(self._node, stored, spec)):
             drift += self._driver.plan.damage(self._entry, will_be_read=False)
             self._carries_on = bool(checker.can_carry_on(self._node, stored, drift))
-        if self._redo and not self._carries_on and self._readers.of(self._node.key):
+        if self._entry.redo and not self._carries_on and self._readers.of(self._node.key):
             return Busy()
         try:
             lease = Lease.take(self._node.path, self._watch, lambda state: self._prepare(state, spec))
@@ -114,7 +114,7 @@ class Claim:
             return self._settle("resume", f"stopped by {stop}")
         if lease is None:
             return Busy()
-        self._redo = self._entry.redo = ""
+        self._outcomes.end_redo(self._entry)
         try:
             return self._run_leased(lease, spec, ticket)
         except LeaseLost as lost:
@@ -131,14 +131,14 @@ class Claim:
         pause, longest = 0.02, 5 if is_remote(self._node.path) else 0.25
         while not self._driver.stopping.is_set():
             state = self._driver.plan.read(self._node.path)
-            if state and state.result and not self._must_clear(state):
+            if state and state.result and not self._redo_of(state):
                 return self._finished_elsewhere(state)
             if state and state.holder and not self._watch.is_free(state.holder):
                 self._driver.reporter.waiting(
                     self._node, f"{state.holder.who}, pid {state.holder.pid}, who is running it"
                 )
                 longest = min(longest, state.holder.lease_seconds / 4)
-            elif not self._is_blocked_by_readers(bool(self._redo) and not self._carries_on):
+            elif not self._is_blocked_by_readers(bool(self._entry.redo) and not self._carries_on):
                 return Again()
             self._driver.stopping.wait(pause := min(2 * pause, longest))
         return Again()
@@ -160,13 +160,13 @@ class Claim:
                 ):
                     return Again()
             store_for(node.path).make_folder(node.path)
-            self._entry.drift = []
+            self._outcomes.note_drift(self._entry, [])
             ending = try_until_settled(self._driver, self._entry, lease, ticket)
         self._entry.stored = lease.state
         if ending.cause == "done":
             if lease.state.spec and lease.state.spec.observed:  # A file that it read may have changed while it ran.
-                self._entry.drift = self._driver.plan.drift_checker.drift(node, lease.state, spec)
-                self._entry.accept = False
+                drift = self._driver.plan.drift_checker.drift(node, lease.state, spec)
+                self._outcomes.note_other_output(self._entry, drift)
             return self._settle("done", self._entry.reason, time.monotonic() - began)
         if ending.cause == "interrupted":
             saved = lease.state.checkpoint
@@ -180,21 +180,36 @@ class Claim:
         unrecorded = state is None
         refuse_clash(node, state)
         state = state or (self._driver.plan.read(node.path) if overridden else None) or State(node.name, node.digest)
-        if self._must_clear(state):
-            if state.pinned and (state.result or state.checkpoint):
-                raise _Refused(f"it is pinned; to redo it, first run: stepstone pin --remove {node.key}")
-            self._clear_or_reopen(state, spec)
-        elif state.result:
-            return None
-        elif unrecorded and own_files(node.path):
-            if overridden:
+        redo = self._redo_of(state)
+        if redo and state.pinned and (state.result or state.checkpoint):
+            raise _Refused(f"it is pinned; to redo it, first run: stepstone pin --remove {node.key}")
+        checker = self._driver.plan.drift_checker
+        drift = checker.drift(node, state, spec) if redo or (state.spec and not state.result) else []
+        fields = checker.can_carry_on(node, state, drift) if redo and self._carries_on else []
+        fate = fate_of(
+            state,
+            drift,
+            redo=redo,
+            is_accepted=self._entry.accept,
+            can_carry_on=bool(fields),
+            has_unrecorded_files=unrecorded and not (redo or state.result) and bool(own_files(node.path)),
+            is_overridden=overridden,
+        )
+        match fate:
+            case "keep":
+                return None
+            case "reopen":
+                reopen(state, spec, fields)
+            case "redo" if redo:
+                begin_clearing(state, redo.reason)
+            case "run on top":
                 state.found_files = True
-            else:
+            case "start":
+                state.accepted = []
+            case "start clean" if unrecorded:
                 begin_clearing(state, "nothing records how its files were made")
-        elif state.spec:
-            self._handle_partial_output(state, spec)
-        else:
-            state.accepted = []
+            case _:
+                self._take_over_partial_output(state, spec, drift, fate)
         if state.spec is None:
             state.carried_over, state.checkpoints_id = {}, None
             state.former = self._former(state, spec)
@@ -212,19 +227,8 @@ class Claim:
         former.is_made_alike = not self._driver.plan.drift_checker.drift(self._node, known, spec)
         return former
 
-    def _clear_or_reopen(self, state: State, spec: StepSpec) -> None:
-        checker = self._driver.plan.drift_checker
-        drift = checker.drift(self._node, state, spec)
-        if self._carries_on and (fields := checker.can_carry_on(self._node, state, drift)):
-            reopen(state, spec, fields)
-        elif self._entry.only_if_changed and state.spec and not drift:
-            self._handle_partial_output(state, spec)
-        else:
-            begin_clearing(state, self._redo)
-
-    def _handle_partial_output(self, state: State, spec: StepSpec) -> None:
-        """Keep, clear or refuse an earlier attempt's partial output. Two specs are never mixed without --accept."""
-        drift = self._driver.plan.drift_checker.drift(self._node, state, spec)
+    def _take_over_partial_output(self, state: State, spec: StepSpec, drift: list[Change], fate: Fate) -> None:
+        """Carry out the fate of an earlier attempt's files, unless the way in which that attempt ended forbids it."""
         if state.failure and not self._driver.rerun_failed:
             raise _Refused(f"failed before, and --force_run_failed is false: {state.failure}")
         has_ended_since = state.attempt_number + self._was_leased > self._planned_attempt_number and not state.holder
@@ -235,24 +239,24 @@ class Claim:
         if self._entry.accept and state.spec:
             for each in (state.spec, *state.accepted):
                 each.observed = {key: text for key, text in each.observed.items() if not key.startswith(PACKAGE)}
-        match fate_of(state, drift, is_accepted=self._entry.accept):
+        match fate:
             case "refuse":
-                self._entry.drift = drift
+                self._outcomes.note_drift(self._entry, drift)
                 raise _Refused(why_refused(state))
             case "start clean":
                 begin_clearing(state, f"starting clean, since {summarise(drift)}")
             case "resume" if drift:
                 state.accepted.append(self._driver.plan.drift_checker.with_observed(self._node, state, spec))
 
-    def _must_clear(self, state: State) -> bool:
-        """Whether the output must be cleared. --force applies to the output seen at planning, not to a newer result."""
-        if not self._redo:
-            return False
+    def _redo_of(self, state: State) -> Redo | None:
+        """Return the redo, if it is about this state. --force is for the output seen at planning, and no newer one."""
+        if not (redo := self._entry.redo):
+            return None
         if self._planned_result:
-            return bool(state.result and state.result.id == self._planned_result)
-        if self._entry.only_if_changed and (state.result or not state.spec):
-            return False
-        return self._planned_attempt_number > 0 or state.attempt_number == 0
+            return redo if state.result and state.result.id == self._planned_result else None
+        if redo.only_if_changed and (state.result or not state.spec):
+            return None
+        return redo if self._planned_attempt_number > 0 or state.attempt_number == 0 else None
 
     def _is_blocked_by_readers(self, clearing: bool) -> bool:
         if readers := clearing and self._readers.of(self._node.key):
@@ -263,16 +267,16 @@ class Claim:
         assert state.result is not None
         self._entry.stored = state
         checker = self._driver.plan.drift_checker
-        self._entry.drift = checker.drift(self._node, state, checker.spec(self._node, self._read_inputs()))
+        drift = checker.drift(self._node, state, checker.spec(self._node, self._read_inputs()))
+        self._outcomes.note_other_output(self._entry, drift)
+        self._outcomes.end_redo(self._entry)
         reason = f"finished by {state.result.provenance.get('who', 'somebody else')}"
-        self._entry.redo, self._entry.accept = "", False  # This is not the output that the user has decided about.
         return self._settle("cached", reason)
 
     def _read_inputs(self) -> dict[str, State | None]:
         return read_each(self._driver.plan.read, [other.path for other in self._node.needs + self._node.watches])
 
     def _settle(self, state: StepState, reason: str, seconds: float | None = None) -> Settled:
-        self._entry.state, self._entry.reason, self._entry.hints = state, reason, []
-        self._entry.was_stopped = state == "resume"
+        self._outcomes.settle(self._entry, state, reason)
         self._driver.reporter.settled(self._entry, seconds)
         return Settled()

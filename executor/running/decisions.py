@@ -14,6 +14,7 @@ from executor.records.keep_requests import request_keeping
 from executor.records.outputs import own_files
 from executor.records.results import remember
 from executor.records.state import REDUCED, Result, State, new_id, update_state
+from executor.running.outcomes import Outcomes
 from executor.search import DeferredStep
 from executor.step import ExecutorStep
 from infra import InputError, machine
@@ -37,13 +38,14 @@ def record_acceptances(plan: Plan, entries: Iterable[Entry]) -> None:
                 _store_acceptance(plan, entry)
 
 
-def accept_remade_inputs(plan: Plan, drifted: Iterable[Entry]) -> None:
+def accept_remade_inputs(plan: Plan, outcomes: Outcomes, drifted: Iterable[Entry]) -> None:
     """Extend --accept to drift from inputs that this run remade, but not to what other runs changed meanwhile."""
     remade = {node.key for node, entry in plan.entries.items() if entry.state == "done"}
     for entry in drifted:
         is_accepted = entry.accept or plan.selection.accept_drifted
-        entry.accept = is_accepted and all(change.field in remade for change in plan.drift(entry))
-        if entry.accept:
+        is_accepted = is_accepted and all(change.field in remade for change in plan.drift(entry))
+        outcomes.note_acceptance(entry, is_accepted=is_accepted)
+        if is_accepted:
             _store_acceptance(plan, entry)
 
 
@@ -86,7 +88,7 @@ def record_forces(entries: Iterable[Entry]) -> None:
     def mark(entry: Entry, state: State | None) -> State | None:
         if not (state and state.result and entry.stored and state.result == entry.stored.result):
             return None
-        state.forced, state.only_if_changed = True, entry.only_if_changed
+        state.forced, state.only_if_changed = True, bool(entry.redo and entry.redo.only_if_changed)
         return state
 
     results: dict[str, Entry] = {}

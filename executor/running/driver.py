@@ -7,17 +7,20 @@ from dataclasses import dataclass, field
 
 from executor.backends import Backend
 from executor.display.progress import Reporter
-from executor.graph import Node
+from executor.graph import Graph, Node
 from executor.identity.modules import ModuleSource
 from executor.planning.plan import Plan
 from executor.running.calls import Call
+from executor.running.outcomes import Outcomes
 from executor.running.provenance import Provenance
 from infra.storage.sharing import current_umask
 
 
 @dataclass
 class Driver:
+    graph: Graph
     plan: Plan
+    outcomes: Outcomes
     backend: Backend
     reporter: Reporter
     calls: dict[Node, Call]

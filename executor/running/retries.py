@@ -61,7 +61,7 @@ def try_until_settled(driver: Driver, entry: Entry, lease: Lease, ticket: Ticket
         ending.seconds = time.monotonic() - began
         if cause == "interrupted" and requests.requester:
             ending.detail, ending.stopped_by = f"stopped by {requests.requester}", requests.requester
-        entry.endings.append(ending)
+        driver.outcomes.note_ending(entry, ending)
         _check_local_inputs(entry, lease, has_run=True)
         if cause == "done":
             if driver.backend.is_local:  # Freeing a remote host can fail or hang, and must not cost the result.
@@ -143,7 +143,7 @@ class _Attempt:
         prefix = driver.plan.graph.prefix
         self.observations = Observations(self._node, lease, prefix, is_local=driver.backend.is_local)
         call = driver.calls.get(self._node) or Packer().pack(self._node)
-        own_sources = driver.plan.graph.own_source.sources if self._node.reach.stepstone else {}
+        own_sources = driver.graph.own_source.sources if self._node.reach.stepstone else {}
         self._job = WorkerJob(
             call=call.pickled,
             setup=call.setup,

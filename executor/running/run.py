@@ -12,11 +12,10 @@ from executor.backends import Backend
 from executor.backends.local import LocalBackend
 from executor.display.progress import Reporter
 from executor.flags import Flags
-from executor.graph import Node
+from executor.graph import Graph, Node
 from executor.planning.entry import Entry
 from executor.planning.plan import Plan
 from executor.planning.selection import Patterns
-from executor.planning.staleness import hold_back
 from executor.planning.why import explain
 from executor.records import layout
 from executor.records.lease import lease_seconds
@@ -24,6 +23,7 @@ from executor.running.calls import Call, Packer
 from executor.running.decisions import accept_remade_inputs, record_acceptances, record_forces, record_keep_requests
 from executor.running.driver import Driver
 from executor.running.gang import notice_seconds
+from executor.running.outcomes import Outcomes
 from executor.running.preflight import check_hardware, check_inputs, check_regions
 from executor.running.scheduler import Scheduler
 from infra.storage import probe
@@ -34,11 +34,12 @@ _NO_COMMIT_IN_RAY_JOB = (
 )
 
 
-def run_plan(plan: Plan, flags: Flags, record_run: Callable[[], None]) -> bool:
-    """Run the plan, leaving each step's final state in its entry. Return whether the run was interrupted."""
+def run_plan(graph: Graph, plan: Plan, flags: Flags, record_run: Callable[[], None]) -> bool:
+    """Run the plan of `graph`, and give each step its outcome. Return whether the run was interrupted."""
     entries = list(plan.entries.values())
     lease_seconds(), notice_seconds()  # A bad setting is refused before any work.
-    calls, sources = _pack_calls(plan, entries), plan.graph.code.sources()
+    calls, sources = _pack_calls(plan, entries), graph.code.sources()
+    outcomes = Outcomes(plan)
     with contextlib.closing(_open_backend(flags)) as backend:
         _preflight(list(calls), backend)
         probe(f"{plan.graph.prefix}/{layout.META}")
@@ -47,18 +48,23 @@ def run_plan(plan: Plan, flags: Flags, record_run: Callable[[], None]) -> bool:
         record_run()
         with _open_reporter(len(calls), is_plain=bool(flags.debug_steps)) as reporter:
             debugged = Patterns("--debug", flags.debug_steps)
-            driver = Driver(plan, backend, reporter, calls, sources, flags.force_run_failed, debugged)
+            driver = Driver(graph, plan, outcomes, backend, reporter, calls, sources, flags.force_run_failed, debugged)
             # The provenance is read now, before anybody edits or commits.
             if not driver.provenance.commit and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
                 reporter.say(_NO_COMMIT_IN_RAY_JOB)
             with _stop_on_signals(driver):
                 Scheduler(driver, flags.max_concurrent).run(lambda: _extend_plan(driver, record_run))
     with contextlib.suppress(OSError):  # If this fails, the next plan checks for drift anyway.
-        accept_remade_inputs(plan, drifted := plan.judge_again())
-        if drifted:
-            for entry in plan.entries.values():
-                hold_back(plan.entries, entry)
+        _check_for_new_drift(plan, outcomes)
     return driver.stopping.is_set()
+
+
+def _check_for_new_drift(plan: Plan, outcomes: Outcomes) -> None:
+    if drifted := plan.judge_again():
+        for entry, drift in drifted.items():
+            outcomes.note_drift(entry, drift)
+        accept_remade_inputs(plan, outcomes, drifted)
+        outcomes.hold_back_dependents()
 
 
 def _pack_calls(plan: Plan, entries: list[Entry]) -> dict[Node, Call]:
@@ -92,7 +98,7 @@ def _extend_plan(driver: Driver, record_run: Callable[[], None]) -> list[Entry]:
         plan.halted = plan.note_error(error)
         for entry in entries:
             if entry.to_run:
-                entry.state, entry.reason = "blocked", plan.halted
+                driver.outcomes.give_up(entry, "blocked", plan.halted)
         entries = []
     while plan.errors:
         for line in plan.errors.pop(0).splitlines():

@@ -20,7 +20,7 @@ from infra.errors import explained
 
 class Scheduler:
     def __init__(self, driver: Driver, max_concurrent: int | None) -> None:
-        self._driver, self._entries = driver, driver.plan.entries
+        self._driver, self._entries, self._outcomes = driver, driver.plan.entries, driver.outcomes
         self._slots = max_concurrent or math.inf
         self._claims: dict[Node, Claim] = {}  # The steps that are not yet settled.
         self._blockers: dict[Node, set[Node]] = {}
@@ -88,7 +88,7 @@ class Scheduler:
                 if not isinstance(error, OSError | InputError):
                     self._driver.reporter.output(node, traceback.format_exc())
                 entry = self._entries[node]
-                entry.state, entry.reason = "failed", self._driver.plan.mask(explained(error))
+                self._outcomes.give_up(entry, "failed", self._driver.plan.mask(explained(error)))
                 self._driver.reporter.settled(entry, None)
             finally:
                 self._moves.put((node, move))
@@ -129,13 +129,10 @@ class Scheduler:
         for other in missing:
             if other not in self._claims:
                 entry = self._entries[other]
-                entry.state, entry.reason, entry.redo = "todo", "its output went away during this run", ""
-                entry.drift = []
+                self._outcomes.note_lost_output(entry)
                 if refusal := self._driver.backend.refusal(other.resources):
-                    entry.state, entry.reason = (
-                        "failed",
-                        f"{entry.reason}, and it needs {other.resources}, but {refusal}",
-                    )
+                    reason = f"{entry.reason}, and it needs {other.resources}, but {refusal}"
+                    self._outcomes.give_up(entry, "failed", reason)
                     self._block(node, other)
                     return
                 self._claims[other] = Claim(self._driver, entry)
@@ -150,9 +147,9 @@ class Scheduler:
             if self._claims.pop(node := pending.pop(), None):
                 entry = self._entries[node]
                 if node is not cause and (source := culprit.stale_source):
-                    entry.block(source)
+                    self._outcomes.block(entry, source)
                 elif node is not cause and entry.state != "unneeded":
-                    entry.state, entry.reason, entry.hints = "blocked", reason, []
+                    self._outcomes.settle(entry, "blocked", reason)
                 pending += self._dependents.pop(node, [])
 
 

@@ -69,7 +69,7 @@ def load_model(
 
 
 def _finished_node(step: ExecutorStep, prefix: str) -> Node:
-    plan = Plan(Graph([step], prefix), Selection.of((), (), ()))
+    plan = Plan.of(Graph([step], prefix), Selection.of((), (), ()))
     node = plan.graph.by_step.get(step)
     entry = plan.entries[node] if node else None
     if entry and (entry.state == "blocked" or (entry.state == "cached" and entry.drift)):
