@@ -94,6 +94,7 @@ class Graph:
         """Add a node for every step whose path can be computed, given what the searches have decided so far."""
         before, self.unplaced = self.unplaced, {}
         self._reach = ReachReader()  # A search may have changed globals since the last call.
+        self._read_before: dict[tuple[int, ...], tuple[Values, dict[str, str], Reach]] = {}
         try:
             for root in self.roots:
                 self._add(root)
@@ -152,8 +153,8 @@ class Graph:
         for field, kind, reference in values.references:
             key = ""
             if reference.step is not None:
-                links.append((self.by_step[reference.step], kind, reference.block_on_step))
-                key = links[-1][0].key
+                links.append((other := self.by_step[reference.step], kind, reference.block_on_step))
+                key = other.key
             values.by_kind[kind][field] = input_text(_join(key, reference.name))
         values.references.clear()
         for marker in values.files:
@@ -173,8 +174,7 @@ class Graph:
             path,
             config,
             values,
-            self.code.record(step.fn, values.code),
-            self._reach.read(step.fn, values),
+            *self._code_and_reach(step, values),
             resources_of(step, config),
             *_sort_links(links),
         )
@@ -182,6 +182,15 @@ class Graph:
         if first is not node:
             _check_same_step(first, node)
         return first
+
+    def _code_and_reach(self, step: ExecutorStep, values: Values) -> tuple[dict[str, str], Reach]:
+        """Many steps have the same function and config classes, and nothing else that these two depend on."""
+        if values.inexact or values.classes:
+            return self.code.record(step.fn, values.code), self._reach.read(step.fn, values)
+        if (key := (id(step.fn), *map(id, values.code))) not in self._read_before:
+            # The values are kept, so that no other object can get one of these ids.
+            self._read_before[key] = values, self.code.record(step.fn, values.code), self._reach.read(step.fn, values)
+        return self._read_before[key][1:]
 
     def _key(self, step: ExecutorStep, digest: str) -> str:
         if step.override_output_path is None:

@@ -61,12 +61,14 @@ class HooksOfClass(Hooks[ConfigT]):
         return isinstance(config, self.config_class)
 
 
-@dataclass(frozen=True, slots=True)
 class BoundHooks:
     """The hooks of one step, with its resolved config. A hook that the step lacks does nothing."""
 
-    hooks: Hooks[Any]
-    config: Any
+    __slots__ = ("config", "hooks")
+
+    def __init__(self, hooks: Hooks[Any], config: Any) -> None:
+        self.hooks = hooks
+        self.config = config
 
     def check_config(self) -> None:
         self._call("check_config")
@@ -81,7 +83,8 @@ class BoundHooks:
         return self._figures("compile_work")
 
     def _figures(self, name: str) -> dict[str, Any]:
-        work = self._call(name) or {}
+        if not (work := self._call(name)):
+            return {}
         if not isinstance(work, Mapping) or not all(
             isinstance(part, list | tuple if topic == "warnings" else Mapping) for topic, part in work.items()
         ):

@@ -63,7 +63,7 @@ class Mask:
 
     def values(self, entries: dict[str, str]) -> dict[str, str]:
         """Mask the names and texts of a record's entries."""
-        if not self._could_hold_secret("\n".join([*entries, *entries.values()])):
+        if not entries or not self._could_hold_secret("\n".join([*entries, *entries.values()])):
             return entries
         return {self._value(name) if "[" in name else name: self._value(text) for name, text in entries.items()}
 

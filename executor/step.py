@@ -1,6 +1,7 @@
 """A step, and the markers that go in its config."""
 
 import copy
+import copyreg
 import dataclasses
 import functools
 import operator
@@ -180,6 +181,9 @@ PathMarker = ExecutorStep | InputName | OutputName | LocalInput
 _PATH_MARKERS = (ExecutorStep, InputName, OutputName, LocalInput)
 _WRAPPERS = (VersionedValue, UnversionedValue)
 _COLLECTIONS = (list, tuple, set, frozenset)
+_COPY_HOOKS = frozenset(
+    {"__copy__", "__getstate__", "__new__", "__reduce__", "__reduce_ex__", "__setstate__", "__slots__"}
+)
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 
 
@@ -187,10 +191,10 @@ def substitute(value: Any, path_of: Callable[[PathMarker], Any]) -> Any:
     """Unwrap values and replace path markers. Any part that contains no marker is returned as the same object."""
     if (cls := type(value)) in _PLAIN:
         return value
-    if isinstance(value, _WRAPPERS):
-        return substitute(value.value, path_of)
     if isinstance(value, _PATH_MARKERS):
         return path_of(value)
+    if isinstance(value, _WRAPPERS):
+        return substitute(value.value, path_of)
     if hasattr(cls, "__dataclass_fields__"):
         changes = {}
         for name in field_names(value.__class__):
@@ -214,10 +218,21 @@ def field_names(cls: type) -> tuple[str, ...]:
 
 def with_fields(config: Any, changes: dict[str, Any]) -> Any:
     """Copy a dataclass with some fields changed. Unlike `dataclasses.replace`, this does not rerun `__post_init__`."""
-    config = copy.copy(config)
+    if _is_copied_plainly(cls := config.__class__):
+        duplicate = object.__new__(cls)
+        vars(duplicate).update(vars(config))
+    else:
+        duplicate = copy.copy(config)
     for name, value in changes.items():
-        object.__setattr__(config, name, value)
-    return config
+        object.__setattr__(duplicate, name, value)
+    return duplicate
+
+
+@functools.cache
+def _is_copied_plainly(cls: type) -> bool:
+    """Whether `copy.copy` would only copy the attributes of an instance, which is several times slower that way."""
+    customised = any(not _COPY_HOOKS.isdisjoint(vars(base)) for base in cls.__mro__[:-1])
+    return not customised and cls not in copyreg.dispatch_table
 
 
 def _with_items(mapping: Mapping[Any, Any], pairs: list[tuple[Any, Any]]) -> Mapping[Any, Any]:

@@ -4,9 +4,6 @@ import functools
 import getpass
 import glob
 import os
-import socket
-import subprocess
-from pathlib import Path
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _TPU_PCI_DEVICES = {"0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e"}
@@ -22,6 +19,8 @@ def memory_bytes() -> int:
 
 def gpus() -> dict[str, str]:
     """Return the name of each NVIDIA GPU that this process may use, keyed by its id for `CUDA_VISIBLE_DEVICES`."""
+    import subprocess
+
     query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
@@ -37,8 +36,8 @@ def gpus() -> dict[str, str]:
 
 def tpu_chips() -> list[str]:
     """List the generation of each TPU chip on this host."""
-    devices = [Path(folder) for folder in glob.glob("/sys/bus/pci/devices/*")]
-    ids = [_read(device / "device") for device in devices if _read(device / "vendor") == _GOOGLE_PCI_VENDOR]
+    devices = glob.glob("/sys/bus/pci/devices/*")
+    ids = [_read(f"{device}/device") for device in devices if _read(f"{device}/vendor") == _GOOGLE_PCI_VENDOR]
     return [_TPU_PCI_DEVICES[device_id] for device_id in ids if device_id in _TPU_PCI_DEVICES]
 
 
@@ -48,7 +47,7 @@ def whoami() -> str:
         user = getpass.getuser()
     except (KeyError, OSError):
         user = f"uid {os.getuid()}"
-    return f"{user}@{socket.gethostname()}"
+    return f"{user}@{os.uname().nodename}"
 
 
 @functools.cache
@@ -58,15 +57,16 @@ def pid_space() -> str:
     Two processes get the same id only if each can use the other's pid to check whether it is alive.
     """
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}/{socket.gethostname()}"
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            boot = file.read().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}/{os.uname().nodename}"
     except OSError:
         return ""
 
 
 def process_start(pid: int) -> str | None:
     """Return a process's start time in ticks since boot, or None if it is dead. This detects a reused pid."""
-    fields = _read(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
     if fields:
         return None if fields[0] in "ZX" else fields[19]
     try:
@@ -78,8 +78,9 @@ def process_start(pid: int) -> str | None:
     return ""  # The process is alive, but hidden from this user.
 
 
-def _read(path: Path) -> str:
+def _read(path: str) -> str:
     try:
-        return path.read_text(errors="replace").strip()
+        with open(path, errors="replace") as file:
+            return file.read().strip()
     except OSError:
         return ""

@@ -37,7 +37,9 @@ def plan_table(plan: Plan, *, unfold: bool = False) -> str:
     shared = {id(entry.node.resources): entry.node.resources for entry in shown}  # Most steps share one object.
     names = {key: str(resources) for key, resources in shared.items()}
     for entry in shown:
-        notes = [*work_lines(entry.work, is_brief=is_brief), *_notes(plan, entry)]
+        notes = _notes(plan, entry)
+        if work := entry.work:
+            notes = [*work_lines(work, is_brief=is_brief), *notes]
         rows.append(_Row(entry.state, entry.node.key, names[id(entry.node.resources)], _reason(entry), notes))
     rows += [_Row(each.state, each.key, "", each.reason, search_warnings(each)) for each in others]
     ending = ["--unfold lists every step."] if folded else []
@@ -85,13 +87,12 @@ def _lines(rows: list[_Row]) -> Iterator[str]:
         yield (
             f"\x1b[{_COLOURS.get(row.state, 2)}m{line[:8]}\x1b[0m{line[8:]}" if colour and row is not rows[0] else line
         )
-        yield from (
-            INDENT + printable(note) for note in (row.notes if fits or row is rows[0] else (row.why, *row.notes))
-        )
+        for note in row.notes if fits or row is rows[0] else (row.why, *row.notes):
+            yield INDENT + printable(note)
 
 
 def _notes(plan: Plan, entry: Entry) -> list[str]:
-    return [*warnings_of(entry), *(f"untracked: {note}" for note in plan.untracked(entry)), *entry.hints]
+    return [*warnings_of(entry), *map("untracked: {}".format, plan.untracked(entry)), *entry.hints]
 
 
 def work_lines(work: dict[str, Any], *, is_brief: bool) -> Iterator[str]:

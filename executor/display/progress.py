@@ -27,7 +27,7 @@ class Reporter:
         self.printer.add(line)
 
     def _write(self, line: str) -> None:
-        print(printable(line), flush=True)
+        print(f"{printable(line)}\n", end="", flush=True)
 
     def event(self, label: str, node: Node, text: str = "") -> None:
         self.say(f"{label:9} {node.name}" + (f": {text}" if text else ""))

@@ -71,10 +71,12 @@ def search_warnings(each: Placeholder) -> list[str]:
 
 
 def warnings_of(entry: Entry) -> list[str]:
+    if not (drift := entry.drift) and not entry.stored:
+        return []
     label = "accepted" if entry.accept else "drift"
-    notes = [f"{label}: {change}" for change in entry.drift[:_MOST_DRIFT]]
-    if len(entry.drift) > _MOST_DRIFT:
-        notes.append(f"{label}: and {len(entry.drift) - _MOST_DRIFT} more, which --json lists")
+    notes = [f"{label}: {change}" for change in drift[:_MOST_DRIFT]]
+    if len(drift) > _MOST_DRIFT:
+        notes.append(f"{label}: and {len(drift) - _MOST_DRIFT} more, which --json lists")
     if entry.outcome not in (None, "success"):
         notes.append(f"WARNING: its outcome is {entry.outcome}")
     return notes

@@ -91,10 +91,10 @@ def _is_logger_class(cls: Any) -> bool:
 def extra_attributes(config: Any) -> dict[str, Any]:
     """Return a dataclass's attributes other than fields and cached properties, such as `__post_init__` may set."""
     cls, attributes = type(config), getattr(config, "__dict__", {})
+    if not (extra := attributes.keys() - field_names(config.__class__)):
+        return {}
     return {
-        name: attributes[name]
-        for name in attributes.keys() - field_names(config.__class__)
-        if not isinstance(getattr(cls, name, None), functools.cached_property)
+        name: attributes[name] for name in extra if not isinstance(getattr(cls, name, None), functools.cached_property)
     }
 
 

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib.util
 import os
-import subprocess
 from collections.abc import Iterable
 
 from executor.identity import syntax
@@ -88,6 +87,8 @@ def _package_of(module: str, source: ModuleSource) -> str:
 
 def _git(*arguments: str) -> bytes:
     """Run git and return its output, or nothing if git or the repository is missing."""
+    import subprocess
+
     try:
         return subprocess.run(["git", *arguments], cwd=OWN_ROOT, capture_output=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):

@@ -85,7 +85,7 @@ class Values:
             self.add(value.value, field, _VERSIONED, objects)
         elif cls is UnversionedValue:
             self.add(value.value, field, RUNTIME, objects)
-        elif isinstance(value, PathMarker):
+        elif cls is InputName or isinstance(value, PathMarker):
             if objects:
                 raise InputError(
                     f"{field} is inside a plain object, where a marker cannot be replaced; use a dataclass"
@@ -170,7 +170,7 @@ class Values:
 
     def _add_container(self, tag: str, items: list[tuple[str, Any]], field: str, mode: str, objects: int) -> None:
         before = self.identities
-        if len({inner for inner, _ in items}) < len(items) and _KIND_UNDER[mode] == IDENTITY:
+        if len(dict(items)) < len(items) and _KIND_UNDER[mode] == IDENTITY:
             raise InputError(f"{field or ROOT} has two keys that cannot be told apart; use strings as keys")
         for inner, item in items:
             self.add(item, inner, mode, objects)

@@ -104,8 +104,11 @@ def vouched_for(state: State) -> list[StepSpec]:
 
 def untracked(node: Node, state: State | None) -> list[str]:
     """Return a note for each thing that the step depends on but that cannot be recorded."""
+    used = state.spec.observed if state and state.spec else {}
+    if not used and not node.reach.untracked:
+        return []
     reasons = dict(node.reach.untracked)
-    for key, text in (state.spec.observed if state and state.spec else {}).items():
+    for key, text in used.items():
         if text.endswith(observed.ELSEWHERE) and not key.startswith(observed.PACKAGE):
             reasons[observed.shown_name(key)] = "the step read it on a host whose disk the driver cannot see"
         elif text == observed.UNSURE:

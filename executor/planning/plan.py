@@ -51,9 +51,9 @@ class Plan:
         self._advance_searches()
         self._find_needed()
         # Forcing a trial hides the steps that follow it, but the flags may still name those steps.
-        self.before_force = self
+        self._before_force: Plan | None = None
         if selection.force and graph.unplaced and not as_stored:
-            self.before_force = Plan(Graph(graph.roots, graph.prefix), source, selection, as_stored=True)
+            self._before_force = Plan(Graph(graph.roots, graph.prefix), source, selection, as_stored=True)
         if not as_stored:
             selection.run_only.check([step.name for step in (*graph.by_step, *graph.unplaced)])
             self._check_force_and_accept()
@@ -62,6 +62,11 @@ class Plan:
     def of(graph: Graph, selection: Selection) -> "Plan":
         """Plan steps that this process has declared."""
         return Plan(graph, LiveSource(graph.prefix, graph.own_source), selection)
+
+    @property
+    def before_force(self) -> "Plan":
+        """The plan in which searches use the stored results of forced trials. Without any, that is this plan."""
+        return self._before_force or self
 
     @property
     def has_broken_search(self) -> bool:
@@ -97,7 +102,7 @@ class Plan:
                 "its folder was deleted with the only record of how it was made, so the steps that were made from it "
                 "cannot be checked. If they are right, pass --accept with its name."
             )
-        return [*map(self.mask, notes)]
+        return notes and [*map(self.mask, notes)]
 
     def made_by_other_source(self) -> list[Entry]:
         """List the cached steps that show no drift but were made by another version of Stepstone's source."""
@@ -105,8 +110,9 @@ class Plan:
         return [
             entry
             for entry in self.entries.values()
-            if entry.state == "cached" and not entry.drift and entry.stored and entry.stored.spec
-            if all(spec.stepstone != digest for spec in (entry.stored.spec, *entry.stored.accepted))
+            if entry.stored and entry.stored.spec and entry.stored.spec.stepstone != digest
+            if entry.state == "cached" and not entry.drift
+            if all(spec.stepstone != digest for spec in entry.stored.accepted)
         ]
 
     def damage(self, entry: Entry, *, will_be_read: bool = True) -> list[Change]:
@@ -183,8 +189,10 @@ class Plan:
                 planned.redo = Redo("its files were deleted")
             elif stored and stored.forced and not planned.accept:
                 planned.redo = Redo("an earlier --force did not get to it", stored.only_if_changed)
-            self._apply_decisions(entry, is_named=entry.node in forced or selection.force(entry.node.name))
-            is_doubtful = entry.has_drifted or planned.redo or entry.node in self._forced
+            is_named = entry.node in forced or selection.force(entry.node.name)
+            if is_named or planned.drift or self._forced:
+                self._apply_decisions(entry, is_named=is_named)
+            is_doubtful = planned.redo or entry.node in self._forced or (planned.drift and entry.has_drifted)
             if is_doubtful or (self._in_doubt and not self._in_doubt.isdisjoint(entry.node.inputs)):
                 self._in_doubt.add(entry.node)
 
@@ -291,8 +299,9 @@ class Plan:
             if entry.state == "unneeded":
                 entry.planned.drift = self.drift(entry) if entry in missing else []
         for entry in undecided:
-            drop_drift_from_coming_inputs(self.entries, entry)
-            self._explain_unfinished(entry)
+            if entry.stored:
+                drop_drift_from_coming_inputs(self.entries, entry)
+                self._explain_unfinished(entry)
             hold_back(self.entries, entry, entry.planned)
 
     def _is_forced_result(self, node: Node) -> bool:
@@ -302,7 +311,7 @@ class Plan:
         """List the steps that are neither cached nor to be run, but that a cached step was made from."""
         used, found = set[Node](), []
         for node, entry in reversed(self.entries.items()):
-            if entry.state == "unneeded" and node in used:
+            if node in used and entry.state == "unneeded":
                 found.append(entry)
             elif not entry.outcome and not (entry.state == "blocked" and entry.stored and entry.stored.result):
                 continue

@@ -18,8 +18,7 @@ from infra import InputError
 from infra.errors import require_int
 
 if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
-
+    from executor.process.channel import Channel
     from executor.process.messages import Event, Gathered, Spread, WorkerJob
 
 T = TypeVar("T")
@@ -46,7 +45,7 @@ class Attempt:
         outcome: Recorded with the result. Anything but "success" is reported loudly, and still cached.
     """
 
-    def __init__(self, job: "WorkerJob", channel: "Connection") -> None:
+    def __init__(self, job: "WorkerJob", channel: "Channel") -> None:
         self.epoch, self.checkpoint = job.attempt_number, job.checkpoint
         self.rank, self.hosts, self.coordinator = job.rank, job.hosts, job.coordinator
         self.carried_over, self.outcome = job.carried_over, "success"
@@ -106,7 +105,7 @@ class Attempt:
             raise InputError("spread() works in a step on one host, not in a task or a gang; give it a step of its own")
         with self._spreading:
             self._send(request)
-            gathered: Gathered = self._channel.recv()
+            gathered: Gathered = self._channel.receive()
         self._task_error = gathered.error
         return gathered
 
@@ -127,7 +126,7 @@ def _fields_of(value: Any) -> dict[str, Any]:
 _current: Attempt | None = None
 
 
-def begin(job: "WorkerJob", channel: "Connection") -> Attempt:
+def begin(job: "WorkerJob", channel: "Channel") -> Attempt:
     global _current
     _current = Attempt(job, channel)
     return _current

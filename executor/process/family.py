@@ -3,13 +3,12 @@
 On Linux that includes those that left the worker's process group. Elsewhere only the group can be killed.
 """
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import os
-import re
 import signal
 import sys
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -25,9 +24,22 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def handle(number: int, handler: Any) -> None:
+    """Like `signal.signal`, without its conversions to enums. In a fresh fork they cost more than the call itself."""
+    _signal.signal(number, int(handler) if isinstance(handler, int) else handler)
+
+
 def handle_stops(handler: Any) -> None:
     for number in STOP_SIGNALS:
-        signal.signal(number, handler)
+        handle(number, handler)
+
+
+def block_stops() -> None:
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, STOP_SIGNALS)
+
+
+def unblock_stops() -> None:
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def lead_group() -> None:
@@ -74,7 +86,9 @@ def end(pid: int) -> int:
 
 def oom_kills() -> int:
     """Count the processes that the kernel has killed for lack of memory since it booted."""
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(match[1])
-    return 0
+    try:
+        with open("/proc/vmstat", "rb", buffering=0) as file:
+            counters = file.read()
+    except OSError:
+        return 0
+    return int(counters.partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)

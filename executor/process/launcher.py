@@ -7,10 +7,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 
 from executor.identity.modules import OWN_ROOT
 from executor.identity.observed import PACKAGE, package_version
+from executor.process.channel import Channel
 from executor.process.messages import Command, Ended, Event, Used, WorkerJob
 from executor.threads import in_background
 
@@ -21,7 +21,7 @@ class Launcher:
     def __init__(self, *, shares_terminal: bool = False) -> None:
         self._streams = None if shares_terminal else subprocess.DEVNULL
         self._lock = threading.Lock()
-        self._idle: list[Connection] = []
+        self._idle: list[Channel] = []
         self._start_spawner()  # It imports its modules while the driver finishes its checks.
 
     def start(self, job: WorkerJob, emit: Callable[[Event], None]) -> Callable[[Command], None]:
@@ -39,7 +39,7 @@ class Launcher:
 
         def relay() -> None:
             try:
-                while not isinstance(event := connection.recv(), Ended):
+                while not isinstance(event := connection.receive(), Ended):
                     if not isinstance(event, Used) or (event := self._with_version(event)):
                         emit(event)
             except (EOFError, OSError):
@@ -69,11 +69,13 @@ class Launcher:
             return used
         return Used(used.key, version) if (version := package_version(name)) else None
 
-    def _connect_to_supervisor(self) -> Connection:
+    def _connect_to_supervisor(self) -> Channel:
         with self._lock:
             while self._idle:
                 connection = self._idle.pop()
-                if not connection.poll():  # An idle supervisor's connection is readable only if the supervisor died.
+                if (
+                    not connection.has_news()
+                ):  # An idle supervisor sends nothing, so news means that it has died.
                     return connection
                 connection.close()
             if self._spawner.poll() is not None:
@@ -81,7 +83,8 @@ class Launcher:
             ours, theirs = socket.socketpair()
             with theirs:
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            return Connection(ours.detach())
+            descriptor = ours.detach()
+            return Channel(descriptor, descriptor)
 
     def _start_spawner(self) -> None:
         self._control, theirs = socket.socketpair()

@@ -4,8 +4,8 @@ import os
 import signal
 import socket
 import sys
-from multiprocessing.connection import Connection
 
+from executor.process.channel import Channel
 from executor.process.family import handle_stops
 from executor.process.supervisor import supervise
 
@@ -18,7 +18,7 @@ def serve(control_descriptor: int) -> None:
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         if os.fork() == 0:
             control.close()
-            supervise(Connection(descriptors[0]))
+            supervise(Channel(descriptors[0], descriptors[0]))
             return  # Only a worker gets here, to exit as any Python program does.
         os.close(descriptors[0])
     os._exit(0)

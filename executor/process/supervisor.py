@@ -4,13 +4,14 @@ import contextlib
 import gc
 import os
 import re
+import select
 import signal
-import socket
 import time
 import traceback
-from multiprocessing.connection import Connection, Pipe, wait
+from collections.abc import Callable
 
 from executor.process import family
+from executor.process.channel import Channel
 from executor.process.lease_guard import LeaseGuard
 from executor.process.messages import (
     CHECKPOINT_GRACE_SECONDS,
@@ -29,14 +30,14 @@ from executor.process.worker import work
 _LONGEST_LINE = 2**16
 
 
-def supervise(driver: Connection) -> None:
+def supervise(driver: Channel) -> None:
     """Run one job after another, until the launcher disconnects. This returns only in a forked worker."""
     family.adopt_orphans()
     while True:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        family.handle(signal.SIGCHLD, signal.SIG_DFL)
         family.handle_stops(signal.SIG_IGN)
         try:
-            message = driver.recv()
+            message = driver.receive()
         except (EOFError, OSError):
             os._exit(0)
         # Any other message is a command that arrived too late for the previous job.
@@ -44,15 +45,17 @@ def supervise(driver: Connection) -> None:
             return
 
 
-def _fork_worker(job: WorkerJob, driver: Connection) -> bool:
+def _fork_worker(job: WorkerJob, driver: Channel) -> bool:
     """Fork a worker and run the job. When the job is over, return True in the worker and False in the supervisor."""
     output, worker_output = os.pipe()
-    channel, worker_channel = (Connection(end.detach()) for end in socket.socketpair())
-    uses, worker_uses = Pipe(duplex=False)  # The worker's forks write to this too, so it is not its channel.
+    upward, downward = os.pipe(), os.pipe()
+    channel, worker_channel = Channel(upward[0], downward[1]), Channel(downward[0], upward[1])
+    shared = os.pipe()  # The worker's forks write to this too, so it is not its channel.
+    uses, worker_uses = Channel(reading=shared[0]), Channel(writing=shared[1])
     oom_kills = family.oom_kills()
     gc.freeze()  # Otherwise the worker's garbage collector would touch, and so copy, every page that it inherits.
     # A stop signal may arrive at once, so block it until each process is ready for it.
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    family.block_stops()
     if (pid := os.fork()) == 0:
         family.lead_group()
         driver.close()
@@ -62,8 +65,8 @@ def _fork_worker(job: WorkerJob, driver: Connection) -> bool:
         if not job.is_debugged:
             os.dup2(worker_output, 1)
             os.dup2(worker_output, 2)
-            with open(os.devnull) as nothing:
-                os.dup2(nothing.fileno(), 0)
+            os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
+            os.close(nothing)
         os.close(worker_output)
         work(job, worker_channel, worker_uses)
         return True
@@ -86,9 +89,9 @@ class _Supervisor:
         self,
         job: WorkerJob,
         pid: int,
-        driver: Connection,
-        channel: Connection,
-        uses: Connection,
+        driver: Channel,
+        channel: Channel,
+        uses: Channel,
         output: int,
         oom_kills: int,
     ) -> None:
@@ -121,23 +124,26 @@ class _Supervisor:
         while self._relay_output():
             pass
         for source in (self.uses, self.channel):
-            while source.poll() and self._relay_message(source):
+            while source.has_news() and self._relay_message(source):
                 pass
         if self.pending:
             self._send(Output(self.pending.decode(errors="replace")))
         self._send(self.forced_ending or self._ending_for_status(status))
 
     def _relay_until_exit(self, wakeup_read: int) -> None:
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        family.handle(signal.SIGCHLD, lambda *_: None)
         family.handle_stops(lambda *_: self._stop())
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        readers: dict = {
-            self.driver: self._handle_command,
-            self.uses: lambda: self._relay_message(self.uses),
-            self.channel: lambda: self._relay_message(self.channel),
+        family.unblock_stops()
+        readers: dict[int, Callable[[], object]] = {
+            self.driver.reading: self._handle_command,
+            self.uses.reading: lambda: self._relay_message(self.uses),
+            self.channel.reading: lambda: self._relay_message(self.channel),
             self.output: self._relay_output,
             wakeup_read: lambda: os.read(wakeup_read, 512),
         }
+        waiting = select.poll()
+        for descriptor in readers:
+            waiting.register(descriptor, select.POLLIN)
         began = last_heartbeat = time.monotonic()
         while not self.forced_ending and not family.has_exited(self.pid):
             if self.cut_off_at and time.monotonic() - self.cut_off_at > CHECKPOINT_GRACE_SECONDS:
@@ -146,16 +152,17 @@ class _Supervisor:
                 self.guard = LeaseGuard(self.job, self.pid, began, self._note_lost_lease)
             if self.guard:
                 self.guard.is_cut_off = self.cut_off_at is not None
-            for source in wait(readers, timeout=0.5 if self.guard else min(0.5, self.job.unwatched_seconds)):
-                if not readers[source]():
-                    del readers[source]
+            patience_seconds = 0.5 if self.guard else min(0.5, self.job.unwatched_seconds)
+            for descriptor, _ in waiting.poll(1000 * patience_seconds):
+                if not readers[descriptor]():
+                    waiting.unregister(descriptor)
             if time.monotonic() - last_heartbeat > 1 and not family.is_suspended(self.pid):
                 last_heartbeat = time.monotonic()
                 self._send(Alive())
 
     def _handle_command(self) -> bool:
         try:
-            command = self.driver.recv()
+            command = self.driver.receive()
         except (EOFError, OSError):
             if self.job.is_remote and not self.job.is_task:
                 # The host may be shutting down, or the driver may have been killed. The worker can still commit.
@@ -177,9 +184,9 @@ class _Supervisor:
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, signal.SIGTERM)
 
-    def _relay_message(self, source: Connection) -> bool:
+    def _relay_message(self, source: Channel) -> bool:
         try:
-            message = source.recv()
+            message = source.receive()
         except (EOFError, OSError):
             return False
         if isinstance(message, Ended):
@@ -193,12 +200,14 @@ class _Supervisor:
             data = os.read(self.output, _LONGEST_LINE)
         except BlockingIOError:
             return False
+        if not data:
+            return False
         *lines, self.pending = re.split(rb"\r*\n", self.pending + data)
         if len(self.pending) > _LONGEST_LINE:
             lines, self.pending = [*lines, self.pending], b""
         for line in lines:  # If carriage returns redrew a line, keep only its last version.
             self._send(Output(line.rpartition(b"\r")[2].decode(errors="replace")))
-        return bool(data)
+        return True
 
     def _send(self, event: Event) -> None:
         with contextlib.suppress(OSError):

@@ -10,10 +10,10 @@ import threading
 import time
 import traceback
 import types
-from multiprocessing.connection import Connection
 
 from executor.process import attempt
-from executor.process.family import handle_stops
+from executor.process.channel import Channel
+from executor.process.family import handle_stops, unblock_stops
 from executor.process.imports import PlannedModules
 from executor.process.messages import STOP_SIGNALS, Ended, WorkerJob
 from executor.process.pickling import dumps
@@ -28,17 +28,18 @@ from infra.errors import explained, is_full_disk
 _NEEDS_DEBUG = "it has reached a breakpoint(), and has no terminal; run it with --debug"
 
 
-def work(job: WorkerJob, channel: Connection, uses: Connection) -> None:
+def work(job: WorkerJob, channel: Channel, uses: Channel) -> None:
     handle_stops(signal.SIG_DFL)
     signals, signal_log = os.pipe()  # Logs signals, to detect a SIGTERM that the function's own handler swallowed.
     os.set_blocking(signals, False)
     os.set_blocking(signal_log, False)
     signal.set_wakeup_fd(signal_log, warn_on_full_buffer=False)
     _reset_signals_on_fork()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    unblock_stops()
     _set_up_environment(job)
     current, pid = attempt.begin(job, channel), os.getpid()
-    module_count, cleanup_before = len(sys.modules), _pending_cleanup()
+    gc.freeze()  # Only the objects that are made from here on are searched for finalisers.
+    module_count, exit_handler_count = len(sys.modules), atexit._ncallbacks()
     ended = _call(job, current, watcher := Watcher(job, uses))
     watcher.end(has_succeeded=ended.how == "done")
     with contextlib.suppress(BlockingIOError):
@@ -56,7 +57,7 @@ def work(job: WorkerJob, channel: Connection, uses: Connection) -> None:
     ]:
         threading.Thread(target=_warn_about_threads, args=(waiting,), daemon=True).start()
     # Exit directly if there is nothing to clean up: Python's normal exit takes longer than a small step.
-    if len(sys.modules) == module_count and _pending_cleanup() <= cleanup_before:
+    if len(sys.modules) == module_count and atexit._ncallbacks() == exit_handler_count and not _needs_cleanup():
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)
@@ -90,10 +91,10 @@ def _warn_about_threads(threads: list[str]) -> None:
     print(f"the function has returned, but the step lasts until its threads end: {', '.join(threads)}")
 
 
-def _pending_cleanup() -> set[object]:
-    """Return what a normal exit would clean up: threads, exit handlers, and objects with finalisers (open files)."""
-    finalised = (id(thing) for thing in gc.get_objects() if hasattr(type(thing), "__del__"))
-    return {*threading.enumerate(), atexit._ncallbacks(), *finalised}
+def _needs_cleanup() -> bool:
+    """Whether the function has left a thread, or an object with a finaliser, such as an open file."""
+    classes = {*map(type, gc.get_objects())}
+    return threading.active_count() > 1 or any(hasattr(cls, "__del__") for cls in classes)
 
 
 def _call(job: WorkerJob, current: attempt.Attempt, watcher: Watcher) -> Ended:
@@ -151,7 +152,8 @@ def _set_up_environment(job: WorkerJob) -> None:
         open(descriptor, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
         for descriptor in (1, 2)
     )
-    os.environ.update(job.storage_env | job.env)
+    for name, value in (job.storage_env | job.env).items():
+        os.environ[name] = value
     os.umask(job.umask)
     with contextlib.suppress(OSError):  # Another host may well lack the driver's folders.
         os.chdir(job.folder)

@@ -45,7 +45,9 @@ def path_of(prefix: str, key: str) -> str:
 
 def stored_fields(part: object) -> dict[str, Any]:
     """Return the fields of a record's dataclass, under the names that they have in stored files and in JSON output."""
-    return {STORED_NAMES.get(name, name): value for name, value in vars(part).items()}
+    if STORED_NAMES.keys().isdisjoint(fields := vars(part)):
+        return fields.copy()
+    return {STORED_NAMES.get(name, name): value for name, value in fields.items()}
 
 
 def encode(record: dict[str, Any], version: int = FORMAT) -> bytes:

@@ -13,6 +13,7 @@ from executor.records.state import Result, read_state
 from infra import InputError
 from infra.checksums import checksum
 from infra.storage import store_for
+from infra.storage.disk import DiskStore
 from infra.storage.schemes import is_remote
 
 # Reading back more would keep hardware waiting. Checkpoints and token caches have checksums of their own.
@@ -21,7 +22,8 @@ MOST_CHECKSUMMED_BYTES = 2**30
 
 def own_files(path: str) -> dict[str, int]:
     """Return the size of each output file by relative path, skipping Stepstone's records and any nested step."""
-    sizes = store_for(path).sizes(path)
+    store = store_for(path)
+    sizes = store.sizes(path, leaving_out=layout.META) if isinstance(store, DiskStore) else store.sizes(path)
     folders = {name[:at] for name in sizes if (at := name.find(f"/{layout.META}/")) >= 0}
     nested = tuple(f"{each}/" for each in folders if layout.state_url(each) in sizes and _is_nested_step(path, each))
     return {name: size for name, size in sizes.items() if layout.is_output(name) and not name.startswith(nested)}

@@ -76,12 +76,13 @@ class DiskStore:
                 (listing.folders if entry.is_dir(follow_symlinks=False) else listing.files).append(entry.name)
         return listing
 
-    def sizes(self, url: str) -> dict[str, int]:
+    def sizes(self, url: str, *, leaving_out: str = "") -> dict[str, int]:
+        """`leaving_out` names a folder directly inside `url`, which is not searched."""
         found, pending = {}, [""]
         while pending:
             inside = pending.pop()
             listing = self.children(f"{url}/{inside}")
-            pending += [f"{inside}{name}/" for name in listing.folders]
+            pending += [f"{inside}{name}/" for name in listing.folders if inside or name != leaving_out]
             for name in listing.files:
                 with contextlib.suppress(FileNotFoundError):
                     found[inside + name] = os.lstat(f"{url}/{inside}{name}").st_size
@@ -96,7 +97,8 @@ class DiskStore:
         return found
 
     def make_folder(self, url: str) -> None:
-        os.makedirs(url, exist_ok=True)
+        if not os.path.isdir(url):
+            os.makedirs(url, exist_ok=True)
 
     def flush(self, url: str, files: Iterable[str]) -> None:
         paths = [path for name in files if os.path.isfile(path := f"{url}/{name}")]

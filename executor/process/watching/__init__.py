@@ -1,7 +1,6 @@
 """In a worker, notice the files, folders, variables and packages that a step uses, and tell the driver of each."""
 
-from multiprocessing.connection import Connection
-
+from executor.process.channel import Channel
 from executor.process.messages import WorkerJob
 from executor.process.watching.environment import watch_imports, watch_variables
 from executor.process.watching.files import FileWatcher
@@ -11,7 +10,7 @@ from executor.process.watching.reports import Reports
 class Watcher:
     """It sees imports from the moment that it is made, and all else once `begin` is called."""
 
-    def __init__(self, job: WorkerJob, pipe: Connection) -> None:
+    def __init__(self, job: WorkerJob, pipe: Channel) -> None:
         self._job, self._reports = job, Reports(job, pipe)
         self._files: FileWatcher | None = None
         watch_imports(job, self._reports)

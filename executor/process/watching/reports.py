@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-from multiprocessing.connection import Connection
 
 from executor.identity.observed import FILE, FOLDER, GLOB, WORKING_FOLDER
+from executor.process.channel import Channel
 from executor.process.messages import Used, WorkerJob
 
 
 class Reports:
-    def __init__(self, job: WorkerJob, pipe: Connection) -> None:
+    def __init__(self, job: WorkerJob, pipe: Channel) -> None:
         self._job, self._pipe = job, pipe
         self._told: set[str] = set()
 
