@@ -114,6 +114,7 @@ class Graph:
                     stack.pop()
                 elif step in open_steps:
                     self._place_or_defer(step, open_steps.pop(step))
+                    stack.pop()
                 else:
                     open_steps[step] = opened = (
                         self._search(step) if isinstance(step, SearchStep) else read_values(step)
@@ -210,17 +211,15 @@ class Graph:
 
     def _resolve(self, config: Any, own_path: str) -> Any:
         def path_of(marker: PathMarker) -> str:
+            if isinstance(marker, InputName):
+                return _join(self.by_step[marker.step].path if marker.step else self.prefix, marker.name)
             if isinstance(marker, OutputName):
                 if marker.name and (marker.name.startswith("/") or ".." in marker.name.split("/")):
                     raise InputError(
                         f"this_output_path({marker.name!r}) leaves the step's folder; use a name inside it"
                     )
                 return _join(own_path, marker.name)
-            if isinstance(marker, LocalInput):
-                return marker.path
-            if isinstance(marker, ExecutorStep):
-                return self.by_step[marker].path
-            return _join(self.by_step[marker.step].path if marker.step else self.prefix, marker.name)
+            return marker.path if isinstance(marker, LocalInput) else self.by_step[marker].path
 
         return substitute(config, path_of)
 

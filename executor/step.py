@@ -198,7 +198,8 @@ def substitute(value: Any, path_of: Callable[[PathMarker], Any]) -> Any:
     if hasattr(cls, "__dataclass_fields__"):
         changes = {}
         for name in field_names(value.__class__):
-            if (new := substitute(old := getattr(value, name, None), path_of)) is not old:
+            old = getattr(value, name, None)
+            if type(old) not in _PLAIN and (new := substitute(old, path_of)) is not old:
                 changes[name] = new
         return with_fields(value, changes) if changes else value
     if isinstance(value, _COLLECTIONS):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from executor.graph import Node
 from executor.identity import observed
@@ -23,8 +22,9 @@ class DriftChecker:
 
     def spec(self, node: Node, states: Mapping[str, State | None]) -> StepSpec:
         """Return the spec that the step would be made from now. Inputs with no recorded output are left out."""
-        fields: dict[str, Any] = vars(self.spec_without_inputs(node))
-        return StepSpec(**{**fields, "inputs": inputs_now(node, states), "observed": {}})
+        spec = StepSpec(**vars(self.spec_without_inputs(node)))
+        spec.inputs, spec.observed = inputs_now(node, states), {}
+        return spec
 
     def spec_without_inputs(self, node: Node) -> StepSpec:
         if node not in self._specs:

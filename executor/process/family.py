@@ -3,7 +3,7 @@
 On Linux that includes those that left the worker's process group. Elsewhere only the group can be killed.
 """
 
-import _signal  # type: ignore[import-not-found]
+import _signal
 import contextlib
 import ctypes
 import os

@@ -73,9 +73,7 @@ class Launcher:
         with self._lock:
             while self._idle:
                 connection = self._idle.pop()
-                if (
-                    not connection.has_news()
-                ):  # An idle supervisor sends nothing, so news means that it has died.
+                if not connection.has_news():  # An idle supervisor sends nothing, so news means that it has died.
                     return connection
                 connection.close()
             if self._spawner.poll() is not None:
