@@ -4,7 +4,7 @@ import functools
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from executor.declaration import check_relative, read_values, resources_of
 from executor.hooks import BoundHooks
@@ -54,6 +54,19 @@ class Node:
         return f"Node({self.key!r})"
 
 
+class StepGraph(Protocol):
+    """What a plan needs of a graph. `Graph` explains the attributes."""
+
+    prefix: str
+    roots: list[ExecutorStep]
+    nodes: list[Node]
+    by_step: dict[ExecutorStep, Node]
+    searches: dict[ExecutorStep, Search]
+    unplaced: dict[ExecutorStep, list[ExecutorStep]]
+
+    def grow(self) -> None: ...
+
+
 class Graph:
     """The steps of an experiment. `nodes` lists every step after its inputs.
 
@@ -81,6 +94,7 @@ class Graph:
         """Add a node for every step whose path can be computed, given what the searches have decided so far."""
         before, self.unplaced = self.unplaced, {}
         self._reach = ReachReader()  # A search may have changed globals since the last call.
+        self._read_before: dict[tuple[int, ...], tuple[Values, dict[str, str], Reach]] = {}
         try:
             for root in self.roots:
                 self._add(root)
@@ -100,6 +114,7 @@ class Graph:
                     stack.pop()
                 elif step in open_steps:
                     self._place_or_defer(step, open_steps.pop(step))
+                    stack.pop()
                 else:
                     open_steps[step] = opened = (
                         self._search(step) if isinstance(step, SearchStep) else read_values(step)
@@ -139,8 +154,8 @@ class Graph:
         for field, kind, reference in values.references:
             key = ""
             if reference.step is not None:
-                links.append((self.by_step[reference.step], kind, reference.block_on_step))
-                key = links[-1][0].key
+                links.append((other := self.by_step[reference.step], kind, reference.block_on_step))
+                key = other.key
             values.by_kind[kind][field] = input_text(_join(key, reference.name))
         values.references.clear()
         for marker in values.files:
@@ -160,8 +175,7 @@ class Graph:
             path,
             config,
             values,
-            self.code.record(step.fn, values.code),
-            self._reach.read(step.fn, values),
+            *self._code_and_reach(step, values),
             resources_of(step, config),
             *_sort_links(links),
         )
@@ -169,6 +183,15 @@ class Graph:
         if first is not node:
             _check_same_step(first, node)
         return first
+
+    def _code_and_reach(self, step: ExecutorStep, values: Values) -> tuple[dict[str, str], Reach]:
+        """Many steps have the same function and config classes, and nothing else that these two depend on."""
+        if values.inexact or values.classes:
+            return self.code.record(step.fn, values.code), self._reach.read(step.fn, values)
+        if (key := (id(step.fn), *map(id, values.code))) not in self._read_before:
+            # The values are kept, so that no other object can get one of these ids.
+            self._read_before[key] = values, self.code.record(step.fn, values.code), self._reach.read(step.fn, values)
+        return self._read_before[key][1:]
 
     def _key(self, step: ExecutorStep, digest: str) -> str:
         if step.override_output_path is None:
@@ -188,17 +211,15 @@ class Graph:
 
     def _resolve(self, config: Any, own_path: str) -> Any:
         def path_of(marker: PathMarker) -> str:
+            if isinstance(marker, InputName):
+                return _join(self.by_step[marker.step].path if marker.step else self.prefix, marker.name)
             if isinstance(marker, OutputName):
                 if marker.name and (marker.name.startswith("/") or ".." in marker.name.split("/")):
                     raise InputError(
                         f"this_output_path({marker.name!r}) leaves the step's folder; use a name inside it"
                     )
                 return _join(own_path, marker.name)
-            if isinstance(marker, LocalInput):
-                return marker.path
-            if isinstance(marker, ExecutorStep):
-                return self.by_step[marker].path
-            return _join(self.by_step[marker.step].path if marker.step else self.prefix, marker.name)
+            return marker.path if isinstance(marker, LocalInput) else self.by_step[marker].path
 
         return substitute(config, path_of)
 

@@ -13,7 +13,7 @@ from executor.planning.costs import hours_to_pay
 from executor.planning.entry import Entry
 from executor.planning.plan import Plan
 from executor.planning.searches import Placeholder, placeholders
-from infra.table import columns, printable
+from infra.table import columns, padded, printable, width_of
 from infra.units import format_count, format_flops, plural
 
 _COLOURS = {"cached": 32, "done": 32, "todo": 33, "resume": 33, "running": 36, "failed": 31, "blocked": 31}
@@ -37,7 +37,9 @@ def plan_table(plan: Plan, *, unfold: bool = False) -> str:
     shared = {id(entry.node.resources): entry.node.resources for entry in shown}  # Most steps share one object.
     names = {key: str(resources) for key, resources in shared.items()}
     for entry in shown:
-        notes = [*work_lines(entry.work, is_brief=is_brief), *_notes(plan, entry)]
+        notes = _notes(plan, entry)
+        if work := entry.work:
+            notes = [*work_lines(work, is_brief=is_brief), *notes]
         rows.append(_Row(entry.state, entry.node.key, names[id(entry.node.resources)], _reason(entry), notes))
     rows += [_Row(each.state, each.key, "", each.reason, search_warnings(each)) for each in others]
     ending = ["--unfold lists every step."] if folded else []
@@ -78,20 +80,19 @@ def _lines(rows: list[_Row]) -> Iterator[str]:
         sys.stdout.isatty() and not os.environ.get("NO_COLOR"),
     )
     starts = columns([(row.state.ljust(8), row.path, row.resources) for row in rows])
-    column = max(map(len, starts)) + 2
+    column = max(map(width_of, starts)) + 2
     for start, row in zip(starts, rows, strict=True):
-        fits = column + len(row.why) <= width
-        line = (start.ljust(column) + printable(row.why) if fits else start).rstrip()
+        fits = column + width_of(row.why) <= width
+        line = (padded(start, column) + printable(row.why) if fits else start).rstrip()
         yield (
             f"\x1b[{_COLOURS.get(row.state, 2)}m{line[:8]}\x1b[0m{line[8:]}" if colour and row is not rows[0] else line
         )
-        yield from (
-            INDENT + printable(note) for note in (row.notes if fits or row is rows[0] else (row.why, *row.notes))
-        )
+        for note in row.notes if fits or row is rows[0] else (row.why, *row.notes):
+            yield INDENT + printable(note)
 
 
 def _notes(plan: Plan, entry: Entry) -> list[str]:
-    return [*warnings_of(entry), *(f"untracked: {note}" for note in plan.untracked(entry)), *entry.hints]
+    return [*warnings_of(entry), *map("untracked: {}".format, plan.untracked(entry)), *entry.hints]
 
 
 def work_lines(work: dict[str, Any], *, is_brief: bool) -> Iterator[str]:
