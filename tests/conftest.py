@@ -1,9 +1,11 @@
 """Keep every test, and every process that one starts, on loopback. This runs before Ray, JAX or gcsfs is imported."""
 
 import atexit
+import gc
 import importlib.metadata
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -47,15 +49,51 @@ quick = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_pas
 quick += ["--xla_cpu_use_fusion_emitters=false"] * importlib.metadata.version("jaxlib").startswith("0.10.")
 os.environ["XLA_FLAGS"] = " ".join(quick)
 
+# All processes of a session share one compile cache. The tests of the prefix's own cache set the folder to "".
+os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ.setdefault("STEPSTONE_TEST_COMPILED", f"{home}/compiled")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+# Under nohup or in the background these are ignored, which commands would inherit. A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
+
+gc.set_threshold(50_000)  # Tracing and importing make many objects, and little garbage.
+
 pytest.register_assert_rewrite("tests.support")
-from tests.support import gcs, s3  # noqa: E402
+from tests.support import gcs, s3, warm  # noqa: E402
 from tests.support.browser import CHROMIUM, Browser  # noqa: E402
-from tests.support.project import Project  # noqa: E402
+from tests.support.project import ROOT, Project  # noqa: E402
+from tests.support.skips import StrictSkips  # noqa: E402
 
 EMULATOR = None if gcs.REAL_BUCKET else gcs.Emulator()
 os.environ |= EMULATOR.environment if EMULATOR else {}
 S3_SERVER = s3.S3Server()
 os.environ |= S3_SERVER.environment
+
+# A file runs on one core, so a long one that started last would leave the other cores idle.
+LONGEST_FIRST = ("end_to_end/test_main_job.py", "end_to_end/", "steps/core/", "steps/", "executor/", "")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail on skips that support/skips.py does not list")
+
+
+def pytest_configure(config):
+    if config.getoption("strict_skips"):
+        config.pluginmanager.register(StrictSkips())
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        return next(n for n, start in enumerate(LONGEST_FIRST) if item.nodeid.removeprefix("tests/").startswith(start))
+
+    items.sort(key=rank)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    warm.allow(os.environ | {"PYTHONPATH": str(ROOT)})
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ from executor.running.driver import Driver
 from executor.running.gang import notice_seconds
 from executor.running.preflight import check_hardware, check_inputs, check_regions
 from executor.running.scheduler import Scheduler
+from infra import InputError
 from infra.storage import probe
 
 _NO_COMMIT_IN_RAY_JOB = (
@@ -105,7 +106,10 @@ def _extend_plan(driver: Driver, record_run: Callable[[], None]) -> list[Entry]:
 def _open_backend(flags: Flags) -> Backend:
     if flags.backend == "local":
         return LocalBackend(shares_terminal=bool(flags.debug_steps))
-    from executor.backends.ray import RayBackend
+    try:
+        from executor.backends.ray import RayBackend
+    except ModuleNotFoundError as error:
+        raise InputError(f"Ray is not usable ({error}); run `./run --with ray` in Stepstone's checkout") from None
 
     return RayBackend(flags.ray_address, wait_for_hardware=flags.wait_for_hardware)
 

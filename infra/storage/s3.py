@@ -25,7 +25,8 @@ class S3Store:
             import s3fs
         except ImportError:
             raise InputError(
-                "s3:// needs s3fs, which is not installed here; install Stepstone with its [s3] extra"
+                "s3:// needs s3fs, which is not installed here; "
+                "install Stepstone with its [s3] extra, or run `./run --with s3` in its checkout"
             ) from None
         with as_os_error("reach", "S3"):
             self._fs = s3fs.S3FileSystem(use_listings_cache=False, config_kwargs={"max_pool_connections": 64})

@@ -191,7 +191,8 @@ def _import_extra(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise InputError(f"{name} is not installed here; install Stepstone with its [{name}] extra") from None
+        remedy = f"install Stepstone with its [{name}] extra, or run `./run --with {name}` in its checkout"
+        raise InputError(f"{name} is not installed here; {remedy}") from None
 
 
 def _numbers(row: dict[str, Any]) -> dict[str, float]:

@@ -13,11 +13,12 @@ from experiments.exp4021 import FULL
 from steps import Component, Mixture
 from steps.training import plan_hooks
 from tests.support.project import ROOT
+from tests.support.skips import NO_LIBTPU
 
 HAS_CUDA = bool(any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)) and shutil.which("ptxas"))
 HAS_TPU = bool(importlib.util.find_spec("libtpu"))
 needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="the CUDA compiler is not installed")
-needs_tpu = pytest.mark.skipif(not HAS_TPU, reason="the TPU compiler is not installed")
+needs_tpu = pytest.mark.skipif(not HAS_TPU, reason=NO_LIBTPU)
 PLAN = ["plan", "--model", "experiments.exp4021:FULL", "--compile"]
 EXPERIMENT = """
     from steps import *

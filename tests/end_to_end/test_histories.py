@@ -10,7 +10,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -64,8 +63,8 @@ def ancestors(names):
 
 
 class History:
-    def __init__(self, project, forker):
-        self.project, self.folder, self.forker = project, project.folder, forker
+    def __init__(self, project):
+        self.project, self.folder = project, project.folder
         self.settings = {name: dict.fromkeys(SETTINGS, 0) for name in INPUTS}
         self.made = {}  # The last output of each step.
         self.vouched = {}  # For each step, the settings and inputs that its last output was made from or accepted for.
@@ -88,13 +87,13 @@ class History:
     def start(self, *command):
         for log in ("ran.log", "made.log"):
             (self.folder / log).write_text("")
-        print(json.dumps([*map(str, command), "--json"]), file=self.forker.stdin, flush=True)
-        return int(self.forker.stdout.readline())
+        self.running = self.project.launch([sys.executable, *command, "--json"])
+        return self.running.process.pid
 
     def finish(self):
-        status = int(self.forker.stdout.readline())
-        assert "Traceback" not in (text := (self.folder / "err.txt").read_text()), text
-        return status, json.loads((self.folder / "out.json").read_text() or "{}")
+        status = self.running.finish(None).process.returncode
+        assert "Traceback" not in self.running.text, self.running.text
+        return status, self.running.json if status >= 0 else {}
 
     def call(self, *command):
         self.start(*command)
@@ -226,16 +225,11 @@ class History:
 
 @pytest.mark.parametrize("seed", [0, *map(slow, range(1, 200 if THOROUGH else 12))])
 def test_a_run_that_succeeds_gives_what_a_run_from_nothing_gives(project, seed):
-    command, pipes = (
-        [sys.executable, ROOT / "tests/support/forker.py"],
-        dict.fromkeys(("stdin", "stdout"), subprocess.PIPE),
-    )
-    with subprocess.Popen(command, cwd=project.folder, env=project.environment, text=True, **pipes) as forker:
-        history, rng = History(project, forker), random.Random(seed)
-        history.check_plan("abcd")
-        history.run("abcd")
-        for _ in range(14):
-            history.move(rng.choice(MOVES), rng)
-            history.check_page()
-        history.check_plan("abcd")
-        history.run("abcd", "--force-drifted")
+    history, rng = History(project), random.Random(seed)
+    history.check_plan("abcd")
+    history.run("abcd")
+    for _ in range(14):
+        history.move(rng.choice(MOVES), rng)
+        history.check_page()
+    history.check_plan("abcd")
+    history.run("abcd", "--force-drifted")

@@ -15,24 +15,27 @@ import pytest
 from executor.records.state import read_state
 from experiments.exp4021 import FULL
 from tests.support.corpus import documents, ids_in
-from tests.support.project import ROOT, THOROUGH, Project, output
+from tests.support.project import ROOT, Project, output
 from tests.support.training import losses, read_metrics
 
 MAIN_JOB = ["-m", "experiments.exp4021"]
 SHARED, NO_SHARED, COMPARE = (f"grug/exp4021-{name}" for name in ("shared", "no-shared", "compare"))
+AS_FOR_USERS = {"XLA_FLAGS": "", "JAX_COMPILATION_CACHE_DIR": "", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1"}
 HEAVY = {"jax", "ray", "numpy", "tokenizers", "gcsfs"}
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     with Project(tmp_path_factory.mktemp("main")) as project:
-        project.target, project.env["XLA_FLAGS"] = MAIN_JOB, ""
+        project.target = MAIN_JOB
+        project.env |= AS_FOR_USERS
         yield project, project.run()
 
 
 @pytest.fixture
 def project(project):
-    project.target, project.env["XLA_FLAGS"] = MAIN_JOB, ""
+    project.target = MAIN_JOB
+    project.env |= AS_FOR_USERS
     return project
 
 
@@ -124,7 +127,6 @@ def test_a_finished_arm_can_be_scored_and_sampled(finished):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("prefix", ["disk", "gcs", "s3"] if THOROUGH else ["disk"], indirect=True)
 def test_killed_in_mid_training_it_resumes_bit_for_bit(finished, project, prefix):
     shutil.copytree(finished[0].prefix, project.prefix, ignore=shutil.ignore_patterns("grug"))
     flags = "--prefix", prefix, "--run-only", SHARED

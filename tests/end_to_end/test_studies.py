@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from tests.support.hub import skipping_without_hub
 from tests.support.project import output
 from tests.support.shared_data import shared_file
 
@@ -127,10 +128,8 @@ def test_a_published_model_scores_as_in_the_harness(project, name):
     pytest.importorskip("torch")
     from huggingface_hub import snapshot_download
 
-    try:
+    with skipping_without_hub(SMOL):
         model = snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
     lines = shared_file(f"tasks/{name}.jsonl").read_text().splitlines(keepends=True)
     (project.folder / "task.jsonl").write_text("".join(lines[:4]))
     project.env |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(project.folder), "XLA_FLAGS": ""}

@@ -8,18 +8,20 @@ import pytest
 
 from experiments.unit_scaling import ARMS, experiment
 from tests.support.corpus import documents
-from tests.support.project import only_if_thorough, output
+from tests.support.project import THOROUGH, output
 from tests.support.training import losses
 
 # The regular arms take most of the experiment's time, and nothing is claimed of them.
 THE_UNIT_ARMS = """
-    from experiments.unit_scaling import experiment
-    from steps import compare_step
+    from experiments.unit_scaling import LOCAL, SCALES, experiment
+    from steps import compare_step, with_changes
+    SCALES["local"] = with_changes(LOCAL, CHANGES), SCALES["local"][1]
     scales, comparison, *exports = experiment("local", export=True)
     arms = {label: comparison.config.runs[label] for label in ("unit-fp16", "unit-fp32")}
     exports = [each for each in exports if "unit-fp" in each.name]
     executor_main([scales, compare_step("unit-scaling/compare", arms), *exports])
 """
+SHORTER = {"steps": 2**8, "optimizer.halve_every": 2**6, "eval.max_eval_batches": 16}
 
 
 @pytest.fixture
@@ -52,16 +54,15 @@ def test_a_profile_of_two_steps_on_ones_own_text(project):
 
 
 @pytest.mark.slow
-@only_if_thorough
 @pytest.mark.timeout(1800)
 def test_in_float16_it_ends_close_to_float32(project):
-    project.write(THE_UNIT_ARMS)
+    project.write(THE_UNIT_ARMS.replace("CHANGES", repr({} if THOROUGH else SHORTER)))
     project.target = ["experiment.py"]
     run = project.start(XLA_FLAGS="").finish(seconds=1700)
     comparison = json.loads(output(run["unit-scaling/compare"], "comparison.json"))
     narrow, wide = (comparison["runs"][arm]["bits_per_byte"] for arm in ("unit-fp16", "unit-fp32"))
     assert abs(narrow - wide) < 0.05
-    assert max(narrow, wide) < 0.6 * comparison["unigram"]["bits_per_byte"]
+    assert max(narrow, wide) < (0.6 if THOROUGH else 0.8) * comparison["unigram"]["bits_per_byte"]
     weights = np.load(f"{run['unit-scaling/unit-fp16-npz']['output_path']}/weights.npz")["output"]
     assert np.array_equal(weights, weights.astype(np.float16))
     assert [*json.loads(output(run["unit-scaling/scales"], "scales.json"))["scales"]] == ["regular", "unit"]

@@ -17,6 +17,7 @@ from infra.storage import store_for
 from steps.data.sources.files import list_files
 from steps.data.sources.source import Source, as_corpus
 from tests.support.project import ROOT, Project, output
+from tests.support.skips import NO_MOUNT_NAMESPACE, NO_ROOT, NO_SECOND_DISK
 
 ODD = "we[i]rd *?::%20#{a}"
 SYSTEM_PYTHON = f"/usr/bin/python3.{sys.version_info.minor}"
@@ -25,7 +26,7 @@ SYSTEM_PYTHON = f"/usr/bin/python3.{sys.version_info.minor}"
 @pytest.fixture
 def other_disk(tmp_path):
     if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == tmp_path.stat().st_dev:
-        pytest.skip("this needs a second file system at /dev/shm")
+        pytest.skip(NO_SECOND_DISK)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         yield Path(folder)
 
@@ -164,8 +165,8 @@ def test_training_under_odd_characters(tmp_path, prefix):
 
 
 def test_gc_makes_room_on_a_disk_with_no_free_block(project):
-    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
-        pytest.skip("this mounts a small disk, which needs a mount namespace")
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip(NO_MOUNT_NAMESPACE)
     project.write("executor_main([step('b', step('a', fn=lambda config: write(config, 'value', 'x' * 99_000)))])")
     script = f"""
         mkdir outputs && mount -t tmpfs -o size=1m tmpfs outputs && {sys.executable} experiment.py >&2 || exit 9
@@ -177,9 +178,7 @@ def test_gc_makes_room_on_a_disk_with_no_free_block(project):
     assert run.states == {"a": "unneeded", "b": "cached"}
 
 
-@pytest.mark.skipif(
-    os.geteuid() or not os.path.exists(SYSTEM_PYTHON), reason="this acts as two users, with the system's Python"
-)
+@pytest.mark.skipif(os.geteuid() or not os.path.exists(SYSTEM_PYTHON), reason=NO_ROOT)
 def test_two_users_of_one_group_resume_force_and_clean_up_each_others_steps():
     with tempfile.TemporaryDirectory() as folder, Project(folder, f"{folder}/outputs") as project:
         os.chown(folder, 0, 2000)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from executor.records.layout import state_url
-from tests.support.project import output, sampled_in_buckets, snapshot
+from tests.support.project import output, slow_in_buckets, snapshot
 
 CHAIN = """
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def test_ancestors_of_a_cached_step_are_not_rebuilt(project):
     assert project.ran() == []
 
 
-@sampled_in_buckets
+@slow_in_buckets
 def test_a_step_whose_files_were_all_deleted_is_no_hit(anywhere):
     from infra.storage import store_for
 

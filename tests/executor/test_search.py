@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.project import output, sampled_in_buckets
+from tests.support.project import output, slow_in_buckets
 
 COUNTING = """
 def count():
@@ -17,7 +17,7 @@ executor_main([step("after", best, step("other"))])
 """
 
 
-@sampled_in_buckets
+@slow_in_buckets
 def test_one_at_a_time_it_runs_to_the_end_and_what_follows_hashes_the_winner(anywhere):
     anywhere.write(COUNTING)
     plan = anywhere.plan()

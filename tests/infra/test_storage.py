@@ -55,10 +55,13 @@ def test_a_store_that_ignores_preconditions_is_refused(emulator, bucket):
         probe(bucket)
 
 
-def test_an_s3_server_that_ignores_preconditions_is_refused(s3_server, s3_bucket):
+def test_an_s3_server_that_enforces_preconditions_is_accepted(s3_bucket):
     probe(s3_bucket)
-    if s3.REAL_SERVER:
-        return
+    assert store_for(s3_bucket).sizes(s3_bucket) == {}
+
+
+@pytest.mark.skipif(bool(s3.REAL_SERVER), reason="this test injects faults, which a real server cannot do")
+def test_an_s3_server_that_ignores_preconditions_is_refused(s3_server, s3_bucket):
     s3_server.enforces = False
     with pytest.raises(InputError, match="ignores the conditions"):
         probe(s3_bucket)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.ageing import let_days_pass
-from tests.support.project import output, sampled_in_buckets, snapshot
+from tests.support.project import output, slow_in_buckets, snapshot
 
 CHAIN = "executor_main([step('text/b', step('text/a', value=1))])"
 
@@ -16,7 +16,7 @@ def items(run):
     return sorted((item["kind"], item["kept"]) for item in run.json["items"])
 
 
-@sampled_in_buckets
+@slow_in_buckets
 def test_ls_show_and_diff(anywhere):
     anywhere.write(CHAIN)
     first = anywhere.run()
@@ -88,7 +88,7 @@ def test_gc_leaves_a_checkpoint_that_somebody_may_resume(project):
     assert items(project.stepstone("gc")) == [("abandoned", None)]
 
 
-@sampled_in_buckets
+@slow_in_buckets
 def test_unreferenced_respects_everybodys_experiments(anywhere):
     anywhere.write("executor_main([step('theirs')])", "theirs.py")
     anywhere.launch([sys.executable, "theirs.py"]).finish()

@@ -15,7 +15,8 @@ from infra import InputError
 from steps.planner import Job, Layout, Shape, estimate, find_hardware, largest_micro_batch, rank_layouts
 from steps.planner.communication import collective
 from steps.planner.hardware import GIB, in_slices_of
-from tests.support.project import ROOT, output
+from tests.support.project import output
+from tests.support.shared_data import shared_file
 from tests.support.training import DENSE, MOE
 
 B200 = find_hardware("b200")
@@ -25,9 +26,7 @@ PLAN = "plan --model model.json --hardware a100-pcie --devices 8 --seq-len 4096 
 
 
 def measured(name):
-    if not (path := ROOT.parent / "shared/data/planner" / name).exists():
-        pytest.skip("SimuMax's measurements are not beside this checkout")
-    return path.read_text()
+    return shared_file(f"planner/{name}").read_text()
 
 
 @pytest.fixture

@@ -23,7 +23,8 @@ from steps.recipes.idle_keys import IDLE_NAMES
 from steps.recipes.known_keys import HONOURED, UNSUPPORTED
 from steps.recipes.recipe import Recipe
 from tests.support.corpus import write_tokenizer
-from tests.support.project import ROOT, output
+from tests.support.project import output
+from tests.support.shared_data import shared_file
 from tests.support.training import read_metrics
 
 SMALL = """
@@ -52,9 +53,7 @@ data:
 
 
 def real(name):
-    if not (path := ROOT.parent / "shared/data/megatron" / f"{name}.yaml").exists():
-        pytest.skip("FlagScale's recipes are not beside this checkout")
-    return str(path)
+    return str(shared_file(f"megatron/{name}.yaml"))
 
 
 @pytest.fixture(scope="module")

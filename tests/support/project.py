@@ -16,12 +16,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support import warm
+
 ROOT = Path(__file__).parents[2]
 _PRELUDE = "import os, time\nfrom dataclasses import dataclass, replace\nfrom executor import *\nfrom kit import *\n"
 
 # Sweeps over seeds, faults and stores take a sample, so that the slow tests stay short. This asks for all of them.
 THOROUGH = bool(os.environ.get("STEPSTONE_TEST_THOROUGH"))
-only_if_thorough = pytest.mark.skipif(not THOROUGH, reason="it takes minutes; set STEPSTONE_TEST_THOROUGH=1")
 
 
 def slow(*values):
@@ -30,8 +31,6 @@ def slow(*values):
 
 # For a test that takes `prefix` or `anywhere`.
 slow_in_buckets = pytest.mark.parametrize("prefix", ["disk", slow("gcs"), slow("s3")], indirect=True)
-# For such a test if it is long, and other tests cover what is particular to S3.
-sampled_in_buckets = pytest.mark.parametrize("prefix", ["disk", slow("gcs"), *[slow("s3")] * THOROUGH], indirect=True)
 
 
 def wait_until(condition, seconds=120):
@@ -74,7 +73,7 @@ class Run:
     def __init__(self, command, folder, env):
         self._out, self._err = (folder / f".{kind}-{time.monotonic_ns()}" for kind in ("out", "err"))
         with self._out.open("w") as out, self._err.open("w") as err:
-            self.process = subprocess.Popen(
+            self.process = warm.start(command, folder, os.environ | env, out, err) or subprocess.Popen(
                 command, cwd=folder, env=os.environ | env, stdout=out, stderr=err, start_new_session=True
             )
 

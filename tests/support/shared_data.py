@@ -3,9 +3,10 @@
 import pytest
 
 from tests.support.project import ROOT
+from tests.support.skips import NO_SHARED_DATA
 
 
 def shared_file(name):
-    if not (path := ROOT.parent / "shared/data" / name).exists():
-        pytest.skip(f"{path} is not there")
-    return path
+    if not (folder := ROOT.parent / "shared/data").is_dir():
+        pytest.skip(NO_SHARED_DATA)
+    return folder / name

@@ -12,12 +12,6 @@ def strict_ranks():
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compile_each_program_once(tmp_path_factory):
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-
-
 @pytest.fixture(scope="session")
 def mixture(tmp_path_factory):
     return counting_mixture(tmp_path_factory.mktemp("tokens"))

@@ -83,4 +83,5 @@ print([*found, is_loaded()], file=sys.stderr)
 
 
 def test_a_compiled_program_is_loaded_only_if_this_user_signed_it(project):
-    assert "[False, True, False]" in project.launch([sys.executable, "-c", COMPILING]).finish().text
+    run = project.launch([sys.executable, "-c", COMPILING], JAX_COMPILATION_CACHE_DIR="")
+    assert "[False, True, False]" in run.finish().text

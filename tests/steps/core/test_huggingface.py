@@ -17,6 +17,7 @@ from steps.core.model.huggingface_weights import save_weights
 from steps.core.update.trainer import Trainer
 from steps.formats.huggingface.family_records import FAMILIES
 from steps.formats.huggingface.model_families import to_huggingface
+from tests.support.hub import skipping_without_hub
 from tests.support.reference import assert_close
 from tests.support.training import DENSE, MOE, tiny_config
 
@@ -151,10 +152,8 @@ def test_a_model_of_ours_exports_with_its_settings_and_without_its_padding(model
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_eval_and_sample_on_a_published_model(project, name):
     text = "Stepping stones let a walker cross a river dry-shod. Voilà!\n" * 3
-    try:
+    with skipping_without_hub(name):
         theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except OSError as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
     loss, scored = theirs(ids, labels=ids).loss.item(), ids.shape[1] - 1

@@ -18,6 +18,7 @@ from steps.core.kernels.flash import flash_attention
 from steps.core.kernels.kernel_set import KernelSet
 from tests.support import reference
 from tests.support.reference import assert_close
+from tests.support.skips import NO_GPU
 
 ON_GPU = jax.default_backend() == "gpu"
 EXPERT_KERNELS = {
@@ -88,7 +89,7 @@ def test_splash_attention_in_pallas_interpreter(window):
     assert_close(found, with_gradients(partial(reference.attention, segments=segments, window=window), *inputs))
 
 
-@pytest.mark.skipif(not ON_GPU, reason="cuDNN needs a GPU")
+@pytest.mark.skipif(not ON_GPU, reason=NO_GPU)
 def test_cudnn_attention():
     inputs, segments = attention_inputs(256, 4, 2, 64, 0)
     cudnn = partial(attention, segments=None, kernels=KernelSet.all_for("gpu"))

@@ -13,7 +13,7 @@ from steps.core.axes import by_name
 from steps.core.update.trainer import Trainer
 from tests.support import reference
 from tests.support.own_models import HOOKED
-from tests.support.project import THOROUGH, slow
+from tests.support.project import slow
 from tests.support.reference import assert_close, random_batch
 from tests.support.training import DENSE, MOE, UNIT, tiny_config
 
@@ -104,9 +104,9 @@ def test_one_device_matches_the_reference(model):
 @pytest.mark.parametrize(
     ("model", "devices", "settings"),
     [
-        *[slow("dense", 8, {"mesh": MeshConfig(data=8)})] * THOROUGH,
+        slow("dense", 8, {"mesh": MeshConfig(data=8)}),
         ("dense", 8, {"mesh": MeshConfig(fsdp=8, vocab_multiple=128)}),
-        *[slow("dense", 2, {"mesh": MeshConfig(tensor=2, vocab_multiple=64)})] * THOROUGH,
+        slow("dense", 2, {"mesh": MeshConfig(tensor=2, vocab_multiple=64)}),
         ("dense", 8, {"mesh": MeshConfig(data=2, fsdp=2, tensor=2, vocab_multiple=128)}),
         ("dense", 1, {"micro_batch_size": 2}),
         slow("trimmings", 8, {"mesh": MeshConfig(fsdp=2, tensor=4), "micro_batch_size": 2, "remat": True}),
@@ -115,17 +115,17 @@ def test_one_device_matches_the_reference(model):
             8,
             {"mesh": MeshConfig(data=2, fsdp=2, tensor=2, vocab_multiple=128), "micro_batch_size": 1, "remat": True},
         ),
-        *[slow("moe", 8, {"mesh": MeshConfig(data=8)})] * THOROUGH,
+        slow("moe", 8, {"mesh": MeshConfig(data=8)}),
         slow("moe", 8, {"mesh": MeshConfig(fsdp=8)}),
         slow("moe", 8, {"mesh": MeshConfig(data=2, expert=4)}),
-        *[slow("moe", 8, {"mesh": MeshConfig(data=4, tensor=2, vocab_multiple=64)})] * THOROUGH,
+        slow("moe", 8, {"mesh": MeshConfig(data=4, tensor=2, vocab_multiple=64)}),
         ("moe", 8, EVERY_AXIS),
         slow("moe", 8, EVERY_AXIS | {"remat": "selective"}),
         ("moe", 1, {"micro_batch_size": 2}),
         *(
             slow(model, 8, settings)
             for model in ("latent", "partial", "own")
-            for settings in [EVERY_AXIS, *[{"mesh": MeshConfig(data=2, expert=4)}] * THOROUGH]
+            for settings in [EVERY_AXIS, {"mesh": MeshConfig(data=2, expert=4)}]
         ),
     ],
     ids=lambda value: " ".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None,

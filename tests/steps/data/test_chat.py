@@ -19,6 +19,7 @@ from steps.formats.tokens.chat_template import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 from steps.formats.tokens.conversation_counts import count_conversations
 from steps.formats.tokens.token_reader import TokenCache
 from tests.support.corpus import documents, packed, write_tokenizer
+from tests.support.hub import skipping_without_hub
 from tests.support.project import output
 from tests.support.training import read_metrics
 
@@ -255,10 +256,8 @@ def test_an_edit_to_the_tokenizers_template_moves_the_path(tokenizer):
 @pytest.mark.slow
 def test_a_fine_tune_on_smollm2s_template_agrees_with_transformers(project):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    try:
+    with skipping_without_hub(SMOL):
         theirs = transformers.AutoTokenizer.from_pretrained(SMOL)
-    except OSError as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
     theirs.save_pretrained(project.folder / "tokenizer")
     talks = [
         talk("Ice?", "It is cold."),

@@ -233,6 +233,7 @@ def test_a_rate_limit_is_waited_out_as_its_headers_say(site, monkeypatch):
 
 def test_a_converted_data_set_on_the_hub_is_resolved_once(site, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", site.url)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr(
         "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", site.url + "/{repo_id}/resolve/{revision}/{filename}"
     )
