@@ -28,7 +28,7 @@ class MegatronSchedule(IdentityConfig):
     initial_lr: float = 0.0
     wsd_samples: int = 0  # The length of WSD's final decay, in samples.
     wsd_style: str = "exponential"
-    batch_ramp: BatchRamp | None = added_field(None)  # The run's.
+    batch_ramp: BatchRamp | None = added_field(None)  # This must equal the run's `batch_ramp`.
 
     def rate_at(self, step: int, peak: float) -> float:
         seen, warmup = sequences_by(step - 1, self.batch_size, self.batch_ramp), self.warmup_samples

@@ -137,7 +137,7 @@ class MuonConfig(OptimizerConfig):
     momentum: float = 0.95
     update_rms: float = 0.2
     newton_schulz_steps: int = 5
-    beta1: float = 0.9  # These two are Adam's.
+    beta1: float = 0.9  # `beta1` and `beta2` apply to the weights that Adam updates.
     beta2: float = 0.95
 
     def build(self, learning_rate: Any, params: Any) -> "optax.GradientTransformation":

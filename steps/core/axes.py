@@ -48,12 +48,13 @@ class Param:
 
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
-    role: Role = "matrix"
+    role: Role = "matrix"  # Or "router", "output", "embedding", "positions", "gain", "bias" or "state".
     residual: bool = False  # Whether the matrix's output is added to the residual stream.
     fused_out: int | None = None  # The output width of the fused matmul (such as QKV) that this matrix is a part of.
 
     @property
     def decays(self) -> bool:
+        """Whether weight decay applies by default. It does not apply to gains, biases, states or embeddings."""
         return self.role in ("matrix", "router", "output", "positions")
 
     @property
@@ -78,7 +79,11 @@ class Param:
 
 
 def param(role: Any = "matrix", *, residual: bool = False, fused_out: int | None = None, **sizes: int) -> Any:
-    """Declare a weight, as in `param(embed=512, mlp=2048)`. An axis that is not in `MESH_AXIS_OF` is not sharded."""
+    """Declare a weight, as in `param(embed=512, mlp=2048)`.
+
+    `role` is "matrix", "gain", "bias" or "state". The axes `embed`, `heads`, `mlp`, `vocab` and `experts` are sharded,
+    and an axis of any other name is not.
+    """
     if not isinstance(role, str):
         raise InputError(f"a weight's sizes go by the names of their axes, as in param(embed=512), not {role!r}")
     require_choice("a weight's role", role, get_args(Role))

@@ -1,4 +1,4 @@
-"""The names with which users build a block of their own. The code is in `steps.core.model`."""
+"""The names with which users build a block of their own. The code is in `steps.core.blocks`."""
 
 from steps.core.axes import param, sum_over
 from steps.core.blocks.block import Block

@@ -34,7 +34,10 @@ PALOMA_SUBSETS = """
 
 
 def nemotron_mixture(*, tokenizer: Any = None, scale: float = 1, mirror: str = _COMMON_CRAWL) -> Mixture:
-    """Return this mixture, tokenized by default with Llama 3's tokenizer. `scale` multiplies each source's cap."""
+    """Return a mixture of Nemotron-CC, StarCoderData and Proof-Pile-2, with Paloma as its held-out sets.
+
+    The default tokenizer is that of Llama 3. `scale` multiplies the number of tokens that is taken from each source.
+    """
     tokenizer = tokenizer or hub_tokenizer_step(_LLAMA_3[0], revision=_LLAMA_3[1])
     root, components = f"{mirror}/contrib/Nemotron/Nemotron-CC/data-jsonl", {}
     for name, (source, weight, billions) in _TRAINING.items():

@@ -46,10 +46,12 @@ class Estimate:
 
     @property
     def step_seconds(self) -> float:
+        """The time of one training step."""
         return sum(self.seconds_by_cause.values())
 
     @property
     def peak_bytes(self) -> float:
+        """The memory that is allocated on the fullest device."""
         return max(stage.allocated_bytes for stage in self.stages)
 
     @property
@@ -57,6 +59,7 @@ class Estimate:
         return min(self.stages, key=lambda stage: stage.free_bytes)
 
     def as_json(self) -> dict[str, Any]:
+        """Return the figures as `stepstone plan --json` gives them for one layout."""
         job, layout = self.job, self.layout
         rate = job.global_batch * job.seq_len / self.step_seconds / layout.devices
         peak = sum(stage.hardware.flops_per_second for stage in self.stages) / len(self.stages)

@@ -11,10 +11,11 @@ from steps.formats.huggingface.model_families import nearest_model
 
 @dataclass(frozen=True, kw_only=True)
 class Shape(Architecture):
-    """The sizes of a model, as the planner needs them. `Shape.of(model)` takes them from a `ModelConfig`."""
+    """The sizes of a model, as the planner needs them."""
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
+        """Take the sizes of a model, including those of a block of its own."""
         architecture = architecture_of(model)
         shape = cls(**{field.name: getattr(architecture, field.name) for field in fields(Architecture)})
         if not (model.has_own_block and states_flops(model)):

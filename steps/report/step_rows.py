@@ -45,7 +45,7 @@ def step_rows(plan: StoredPlan, run: dict[str, Any]) -> list[Row]:
 
 
 def describe_costs(plan: StoredPlan, rows: list[Row]) -> dict[str, str]:
-    """Say what all attempts have spent, and what is still to pay. A record of the first release names no devices."""
+    """Say what all attempts have spent, and what is still to pay. A step whose row lacks `devices` is left out."""
     by_key = {row["key"]: row for row in rows}
     spent, to_pay = defaultdict[str, float](float), defaultdict[str, float](float)
     for entry in plan.entries.values():

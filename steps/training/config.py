@@ -52,7 +52,7 @@ class TrainConfig(IdentityConfig):
     eval: EvalConfig = recorded_field(default=EvalConfig())
     output_path: Any = runtime_field(default=None)
     resources: ResourceConfig = runtime_field(default=ResourceConfig())
-    run_id: str | None = runtime_field(default=None)
+    run_id: str | None = runtime_field(default=None)  # The run's name in trackers. It defaults to the step's name.
     tracker: Tracker | Sequence[Tracker] | None = runtime_field(default=None)
     # The caches of conversations of which any share may be cut. `train_step` adds those whose `Chat` states `too_long`.
     may_cut: Sequence[Any] = runtime_field(default=(), metadata={ADDED: ()})

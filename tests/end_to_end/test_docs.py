@@ -16,7 +16,7 @@ from tests.support.project import ROOT, Project, output
 from tests.support.trackers import tensorboard_rows, wandb_sessions
 from tests.support.training import losses, read_metrics
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = {
     name: source
     for page in PAGES
@@ -210,7 +210,9 @@ def test_exploring_from_python(reader):
 
 def test_the_api_reference_is_up_to_date():
     generated = runpy.run_path(str(ROOT / "docs/generate_api.py"))["reference"]()
-    assert (ROOT / "docs/api.md").read_text() == generated, "run docs/generate_api.py"
+    pages = [ROOT / "docs/api.md", *ROOT.glob("docs/api/*.md")]
+    stored = {str(page.relative_to(ROOT / "docs")): page.read_text() for page in pages}
+    assert stored == generated, "run docs/generate_api.py"
 
 
 @pytest.mark.slow
@@ -220,7 +222,7 @@ def test_trackers(reader):
     assert len(tensorboard_rows(folder / "tensorboard")) == len(rows) == 40
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page

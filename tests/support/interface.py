@@ -1,14 +1,15 @@
-"""The public signatures and flags, as plain data. `python -m tests.support.interface` prints them, to pin a release."""
+"""The promised signatures and flags as plain data. `python -m tests.support.interface` prints them, to pin a release."""
 
 import argparse
 import dataclasses
+import dis
 import importlib
 import inspect
 import json
 import re
 from unittest import mock
 
-MODULES = ("executor", "infra", "steps", "steps.planner", "steps.core.layers", "steps.core.axes")
+from docs.generate_api import pages
 
 
 def parameters(function):
@@ -25,27 +26,43 @@ def parameters(function):
     return [f"{each.name} {each.kind.name.lower()}{default(each.default)}" for each in found]
 
 
+def promises():
+    return [promise for page in pages() for promise in page.promises]
+
+
 def signatures():
-    """By dotted name. What is not called, such as a constant or a property, has None."""
+    """By dotted name. What users do not call, such as a constant or a field, has None. A name that is gone raises."""
     found = {}
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            is_built_in = isinstance(value, type) and issubclass(value, BaseException | dict)
-            found[path] = parameters(value) if callable(value) and not is_built_in else None
-            for cls in value.__mro__ if isinstance(value, type) else ():
-                if cls.__module__.partition(".")[0] in MODULES:
-                    for member in (each for each in vars(cls) if not each.startswith("_")):
-                        attribute = getattr(value, member)
-                        is_method = inspect.isfunction(attribute) or inspect.ismethod(attribute)
-                        found[f"{path}.{member}"] = parameters(attribute) if is_method else None
+    for promise in promises():
+        for module in filter(None, (promise.module, promise.also_in)):
+            value, path = getattr(importlib.import_module(module), promise.name), f"{module}.{promise.name}"
+            found[path] = _call_of(value, promise)
+            if promise.is_class:
+                found |= {f"{path}.{name}": None for name in promise.fields}
+                found |= {f"{path}.{name}": _member_of(value, name) for name in promise.members}
     return found
+
+
+def _call_of(value, promise):
+    if promise.text or promise.made_by_stepstone or (promise.is_class and issubclass(value, BaseException)):
+        return None
+    return [each for each in parameters(value) if each.split()[0] not in promise.internal_fields]
+
+
+def _member_of(cls, name):
+    is_set_by_the_constructor = inspect.isfunction(cls.__init__) and any(
+        (each.opname, each.argval) == ("STORE_ATTR", name) for each in dis.get_instructions(cls.__init__)
+    )
+    if is_set_by_the_constructor:
+        return None
+    member = inspect.getattr_static(cls, name)
+    return None if isinstance(member, property) else parameters(getattr(cls, name))
 
 
 def flags():
     """By command and flag: how many values it takes, its default and its choices."""
     from executor import executor_main
-    from experiments import exp4021, unit_scaling
+    from experiments import data_ablation, exp4021, unit_scaling
     from steps import run_at_scale
     from steps.command.entry_point import main
 
@@ -53,6 +70,7 @@ def flags():
         "executor_main": lambda: executor_main([]),
         "exp4021": lambda: run_at_scale(exp4021.experiment, "", exp4021.flags),
         "unit_scaling": lambda: run_at_scale(unit_scaling.experiment, "", unit_scaling.flags),
+        "data_ablation": lambda: run_at_scale(data_ablation.experiment, "", data_ablation.flags),
         "stepstone": lambda: main(["ls"]),
         "stepstone train": lambda: main(["train"]),
     }

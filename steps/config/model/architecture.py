@@ -60,7 +60,7 @@ class Architecture(IdentityConfig):
     shared_mlp: int = 0
     dense_layers: int = 0  # The number of dense layers before the first layer with experts.
 
-    # These have the meaning of the like fields of `ModelConfig`.
+    # The fields below mean what the similar fields of `ModelConfig` mean.
     experts_every: int = added_field(1)
     balance_bias: bool = added_field(False)
     window: int = added_field(0)

@@ -79,10 +79,12 @@ class ModelConfig(IdentityConfig):
 
     @property
     def kv_heads(self) -> int:
+        """The number of heads of keys and values: `num_kv_heads`, or its default."""
         return self.num_kv_heads or self.num_heads
 
     @property
     def head_size(self) -> int:
+        """The size of one head: `head_dim`, or its default."""
         return self.head_dim or self.hidden_dim // self.num_heads
 
     @property

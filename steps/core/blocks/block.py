@@ -40,6 +40,7 @@ class Block(eqx.Module):
         return cls(**parts | further)
 
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Routing | None]:
+        """Apply attention and then the feed-forward layer, each in a residual connection."""
         first = _Residual("attention", self.attention_norm, self.attention_out_norm, context, 2 * context.layer)
         x = first.join(x, self.attention(first.split(x), context))
         second = _Residual(

@@ -52,7 +52,7 @@ class Context(NamedTuple):
     report: Report | None = None
     random_keys: Array | None = None  # In training, a key for each sequence.
     kernels: KernelSet = KernelSet("cpu")
-    token_weights: TokenWeights | None = None  # In training on conversations, whose rows end in padding.
+    token_weights: TokenWeights | None = None  # In training on conversations. Its `shares` are 0 at padding.
 
     def with_window(self, window: int | None) -> "Context":
         """Return a context in which a query sees `window` tokens, counting its own, or with None all of them."""

@@ -36,6 +36,7 @@ class Mlp(eqx.Module):
 
     @classmethod
     def declare(cls, config: ModelConfig, mlp: int, **stack: Any) -> Self:
+        """Declare a layer of the width `mlp`, with the model's activation."""
         embed, gated = config.hidden_dim, config.activation in GATED_ACTIVATIONS
         wide, bias = param(**stack, embed=embed, mlp=mlp), param("bias", mlp=mlp)
         biases = (bias if gated else None, bias, param("bias", width=embed)) if config.bias else ()
@@ -53,6 +54,7 @@ class Mlp(eqx.Module):
         return linear(as_operand(ACTIVATIONS[self.activation_name](*wide)), self.down)
 
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, None]:
+        """Return the output, and None in place of a `Routing`."""
         return add_bias(sum_over("tensor", self.partial(x)), self.down_bias), None
 
 
@@ -66,6 +68,7 @@ class Moe(eqx.Module):
 
     @classmethod
     def declare(cls, config: ModelConfig) -> Self:
+        """Declare the router, the routed experts and any shared expert."""
         router, shared = param("router", embed=config.hidden_dim, choices=config.num_experts), None
         if config.shared_expert_intermediate_dim:
             shared = Mlp.declare(config, config.shared_expert_intermediate_dim)
@@ -75,6 +78,7 @@ class Moe(eqx.Module):
         )
 
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Routing]:
+        """Return the output and the `Routing`, which the block must return too."""
         config, logits = context.config, jnp.matmul(x.astype(jnp.float32), self.router, precision="highest")
         chosen = choose_experts(logits, self.balance_bias, config)
         weights = weigh_experts(logits, chosen, config)

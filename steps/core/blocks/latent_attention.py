@@ -31,6 +31,7 @@ class LatentAttention(eqx.Module):
 
     @classmethod
     def declare(cls, config: ModelConfig) -> Self:
+        """Declare the weights that the model's options call for."""
         latent, d, heads = config.latent_attention, config.hidden_dim, config.num_heads
         assert latent is not None
         queries = {"query": param(embed=d, heads=heads * config.head_size)}
@@ -49,6 +50,7 @@ class LatentAttention(eqx.Module):
         )
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
+        """Apply `mix` and then `project`."""
         return self.project(self.mix(x, context))
 
     def mix(self, x: Hidden, context: Context) -> Heads:
@@ -76,6 +78,7 @@ class LatentAttention(eqx.Module):
         return mixed.reshape(*x.shape[:2], -1)
 
     def project(self, heads: Heads) -> Hidden:
+        """Multiply the result of `mix` by the output matrix, and sum it over the devices that share the heads."""
         return sum_over("tensor", linear(heads, self.out))
 
     def _queries(self, x: Hidden) -> Array:

@@ -29,10 +29,12 @@ class Norm(eqx.Module):
 
     @classmethod
     def declare(cls, config: ModelConfig) -> Self:
+        """Declare a norm of the model's kind and width."""
         width = config.hidden_dim
         return cls(param("gain", width=width), param("bias", width=width) if config.norm == "layer" else None)
 
     def __call__(self, x: Hidden, config: ModelConfig) -> Hidden:
+        """Normalise the last axis. In a block, pass `context.config`."""
         if self.bias is None:
             return rms_norm(x, self.gain, config.norm_eps)
         wide = x.astype(jnp.float32)

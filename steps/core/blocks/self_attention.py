@@ -33,6 +33,7 @@ class Attention(eqx.Module):
 
     @classmethod
     def declare(cls, config: ModelConfig) -> Self:
+        """Declare the weights that the model's options call for."""
         d, dim = config.hidden_dim, config.head_size
         widths = {"query": config.num_heads * dim, "key": config.kv_heads * dim, "value": config.kv_heads * dim}
         weights = {name: param(embed=d, heads=width, fused_out=sum(widths.values())) for name, width in widths.items()}
@@ -49,6 +50,7 @@ class Attention(eqx.Module):
         return cls(**weights, out=param(residual=True, heads=widths["query"], embed=d))
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
+        """Apply `mix` and then `project`."""
         return self.project(self.mix(x, context))
 
     def mix(self, x: Hidden, context: Context) -> Heads:
@@ -70,6 +72,7 @@ class Attention(eqx.Module):
         return context.attend(query, key, to_heads(self.value, self.value_bias)).reshape(*x.shape[:2], -1)
 
     def project(self, heads: Heads) -> Hidden:
+        """Multiply the result of `mix` by the output matrix, and sum it over the devices that share the heads."""
         return add_bias(sum_over("tensor", linear(heads, self.out)), self.out_bias)
 
 
