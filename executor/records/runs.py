@@ -73,7 +73,7 @@ class RunRecord:
 
 
 def snapshot_in(run: dict[str, Any]) -> dict[str, Any] | None:
-    """Return what a run's record keeps for planning it again. The first release kept nothing."""
+    """Return what a run's record keeps for planning it again, or None if the record has no `snapshot`."""
     return _unpack(run["snapshot"], run) if "snapshot" in run else None
 
 

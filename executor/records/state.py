@@ -98,7 +98,7 @@ class Ending:
     detail: str = ""
     steps_lost: int = 0
     time: float = 0
-    seconds: float | None = None  # How long it held its hardware. The first release did not record that.
+    seconds: float | None = None  # How long it held its hardware. A state of format 1 lacks this field.
     is_reopened: bool = False  # It finished the step, which a redo has then carried on with.
     stopped_by: str | None = None  # Who ended it with `stepstone stop`.
 
