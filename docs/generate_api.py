@@ -15,8 +15,8 @@ DOCS = Path(__file__).parent
 INTRODUCTION = """# API reference
 
 These pages list every name that Stepstone promises. A release that withdraws one gives an upgrade step in the
-[changelog](../CHANGELOG.md). Any other module, method or field may change without notice, and so may a type that appears
-only in a signature. The pages are generated from the source."""
+[changelog](../CHANGELOG.md). Any other module, method or field may change without notice, and so may a type
+that appears only in a signature. The pages are generated from the source."""
 
 # These hide the private names in the source of a field's default.
 _PLAINER_DEFAULTS = {r", metadata=\{.*\}": "", r"Unstated\((.*)\)": r"\1", "_NO_HOOKS": "Hooks()"}
@@ -81,7 +81,7 @@ def _links(page: Page, file: str = "") -> str:
 
 def _page(page: Page) -> Iterator[str]:
     yield f"# {page.title}"
-    yield f"This is part of the [API reference](../api.md). Import from `{page.module}`, unless an entry names another module."
+    yield f"This is part of the [API reference](../api.md). Import from `{page.module}`, unless an entry names another."
     yield _links(page)
     for promise in page.promises:
         yield f"## {promise.heading}"
