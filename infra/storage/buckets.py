@@ -1,7 +1,46 @@
 """What the stores with buckets have in common."""
 
+import abc
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+_PARALLEL_DELETIONS = 32
+
+
+class BucketStore(abc.ABC):
+    """The methods of a `Store` that are the same for every service."""
+
+    _fs: Any  # The service's file system, from fsspec.
+
+    @abc.abstractmethod
+    def delete(self, url: str) -> None: ...
+
+    @abc.abstractmethod
+    def _objects(self, url: str) -> dict[str, int]:
+        """Return the size of each object below a folder by its relative name, also of those that mark folders."""
+
+    def sizes(self, url: str) -> dict[str, int]:
+        return {name: size for name, size in self._objects(url).items() if name and not name.endswith("/")}
+
+    def make_folder(self, url: str) -> None:  # noqa: B027
+        """Do nothing, since a bucket has no folders."""
+
+    def prune(self, url: str) -> None:  # noqa: B027
+        """Do nothing, since a bucket has no folders."""
+
+    def flush(self, url: str, files: Iterable[str]) -> None:  # noqa: B027
+        """Do nothing, since an object is durable once it is visible."""
+
+    def move(self, source: str, target: str) -> None:
+        with as_os_error("move", source):
+            self._fs.cp_file(source, target)
+        self.delete(source)
+
+    def delete_folder(self, url: str) -> None:
+        with ThreadPoolExecutor(_PARALLEL_DELETIONS) as pool:
+            list(pool.map(self.delete, [f"{url}/{name}" for name in self._objects(url)]))
 
 
 def split_folder(url: str) -> tuple[str, str]:

@@ -4,14 +4,13 @@ import base64
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import fsspec
 from gcsfs.retry import GenerationMismatchError
 
 from infra.errors import InputError
-from infra.storage.buckets import as_os_error, split_file, split_folder
+from infra.storage.buckets import BucketStore, as_os_error, split_file, split_folder
 from infra.storage.store import Listing
 
 _DUAL_REGIONS = {
@@ -36,7 +35,7 @@ def hold_to_one_version(file: Any, url: str) -> None:
     file.generation = file.details.get("generation")
 
 
-class GcsStore:
+class GcsStore(BucketStore):
     def __init__(self) -> None:
         logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # gcsfs logs a traceback for each error it raises.
         with as_os_error("reach", "Google Cloud Storage"):
@@ -81,37 +80,16 @@ class GcsStore:
             listing.files.extend(name for item in page.get("items", []) if (name := item["name"][start:]))
         return listing
 
-    def sizes(self, url: str) -> dict[str, int]:
-        return {name: size for name, size in self._objects(url).items() if name and not name.endswith("/")}
-
     def checksums(self, url: str, files: Iterable[str]) -> dict[str, str]:
         """Return the checksums that the server computed on upload, so nothing is downloaded."""
         start = len(split_folder(url)[1])
         listed = {item["name"][start:]: item["crc32c"] for page in self._pages(url) for item in page.get("items", [])}
         return {name: base64.b64decode(listed[name]).hex() for name in files if name in listed}
 
-    def make_folder(self, url: str) -> None:
-        """A bucket has no folders."""
-
-    def flush(self, url: str, files: Iterable[str]) -> None:
-        """An object is durable once it is visible."""
-
-    def move(self, source: str, target: str) -> None:
-        with as_os_error("move", source):
-            self._fs.cp_file(source, target)
-        self.delete(source)
-
-    def prune(self, url: str) -> None:
-        """A bucket has no folders."""
-
     def delete(self, url: str) -> None:
         bucket, key = split_file(url)
         with as_os_error("delete", url), contextlib.suppress(FileNotFoundError):
             self._fs.call("DELETE", "b/{}/o/{}", bucket, key)
-
-    def delete_folder(self, url: str) -> None:
-        with ThreadPoolExecutor(32) as pool:
-            list(pool.map(self.delete, [f"{url}/{name}" for name in self._objects(url)]))
 
     def regions(self, url: str) -> list[str]:
         with as_os_error("find the region of", url):

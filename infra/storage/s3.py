@@ -12,14 +12,14 @@ import fsspec.asyn
 
 from infra.checksums import checksum_of_file
 from infra.errors import InputError
-from infra.storage.buckets import as_os_error, split_file, split_folder
+from infra.storage.buckets import BucketStore, as_os_error, split_file, split_folder
 from infra.storage.store import Listing
 
 _PARALLEL_REQUESTS = 16
 _LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 
 
-class S3Store:
+class S3Store(BucketStore):
     def __init__(self) -> None:
         try:
             import s3fs
@@ -73,9 +73,6 @@ class S3Store:
             listing.files.extend(name for item in page.get("Contents", []) if (name := item["Key"][start:]))
         return listing
 
-    def sizes(self, url: str) -> dict[str, int]:
-        return {name: size for name, size in self._objects(url).items() if name and not name.endswith("/")}
-
     def checksums(self, url: str, files: Iterable[str]) -> dict[str, str]:
         """S3 has a CRC-32C only for objects whose writer sent one, so the files are read back."""
         present = self.sizes(url)
@@ -88,27 +85,9 @@ class S3Store:
         with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
             return dict(zip(names, pool.map(checksum_of, names), strict=True))
 
-    def make_folder(self, url: str) -> None:
-        """Do nothing, since a bucket has no folders."""
-
-    def flush(self, url: str, files: Iterable[str]) -> None:
-        """Do nothing, since an object is durable once it is visible."""
-
-    def move(self, source: str, target: str) -> None:
-        with as_os_error("move", source):
-            self._fs.cp_file(source, target)
-        self.delete(source)
-
-    def prune(self, url: str) -> None:
-        """Do nothing, since a bucket has no folders."""
-
     def delete(self, url: str) -> None:
         with as_os_error("delete", url):
             self._fs.call_s3("delete_object", **_address(url))
-
-    def delete_folder(self, url: str) -> None:
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            list(pool.map(self.delete, [f"{url}/{name}" for name in self._objects(url)]))
 
     def regions(self, url: str) -> list[str]:
         with as_os_error("find the region of", url):
