@@ -54,7 +54,8 @@ WINDOWED_1B = replace(
     sliding_window=1024,
     window_pattern="LLLG",
 )
-CASES = {  # A model, the devices, the micro-batch, the recomputation, and the mesh.
+# A model, the devices, the micro-batch, the recomputation, and the mesh.
+CASES: dict[str, tuple[ModelConfig, int, int, bool | str, dict[str, int]]] = {
     "exp4021": (FULL.model, 4, 16, False, {"data": 4}),
     "exp4021-full": (FULL.model, 1, 64, True, {}),
     "exp4021-hosts": (FULL.model, 16, 16, "selective", {"fsdp": 2, "expert": 2}),

@@ -7,6 +7,7 @@ import argparse
 import statistics
 import time
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,7 +25,7 @@ from steps.training.config import update_rule_of
 BASE = ModelConfig(vocab_size=8192, hidden_dim=512, intermediate_dim=1792, num_layers=2, num_heads=8, max_seq_len=512)
 NARROW = replace(BASE, vocab_size=2048, hidden_dim=256, intermediate_dim=768, num_heads=4, max_seq_len=256)
 MOE = replace(NARROW, num_experts=8, shared_expert_intermediate_dim=768)
-CASES = {  # A model, its batch, and settings.
+CASES: dict[str, tuple[ModelConfig, int, dict[str, Any]]] = {  # A model, its batch, and settings.
     "dense": (BASE, 4, {}),
     "deep": (replace(NARROW, num_layers=8), 8, {}),
     "deep, remat": (replace(NARROW, num_layers=8), 8, {"remat": True}),
@@ -44,7 +45,7 @@ def main(timed: bool) -> None:
     jax.config.update("jax_num_cpu_devices", 4)
     start_jax(ResourceConfig())
     hardware = calibrate() if timed else None
-    rows = [("", "XLA's MiB", "error", "step", "error")]
+    rows: list[tuple[str, ...]] = [("", "XLA's MiB", "error", "step", "error")]
     for name, (model, size, settings) in CASES.items():
         config = TrainConfig(
             model=model, data=Mixture(components={}), steps=1, batch_size=size, trainer=TrainerConfig(**settings)

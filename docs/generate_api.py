@@ -106,7 +106,8 @@ def _class(promise: Promise) -> Iterator[str]:
     cls = promise.value
     promised = {each.name for page in pages() for each in page.promises}
     bases = [base for base in cls.__bases__ if base.__name__ in promised or not _is_ours(base)]
-    names = ", ".join(base.__name__ for base in bases if base.__name__ not in ("object", "Generic"))
+    hidden = ["object", "Generic", *["tuple"] * promise.made_by_stepstone]
+    names = ", ".join(base.__name__ for base in bases if base.__name__ not in hidden)
     # The fields of a base that has no entry of its own are shown here.
     owners = [*(base for base in cls.__bases__ if base not in bases), cls]
     fields = [line for owner in owners for line in _field_lines(owner, promise.fields)]

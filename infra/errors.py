@@ -13,6 +13,8 @@ from infra.table import printable_lines
 BAD_INPUT = 2  # The exit status after an `InputError`.
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 
+_HOOK_AT_IMPORT = sys.excepthook
+
 
 class InputError(ValueError):
     """Something the user can fix. The message gives the rule, the value and the remedy."""
@@ -29,6 +31,8 @@ def _shorten_uncaught_errors() -> None:
     Steps are declared before `executor_main` runs, where it cannot catch their errors.
     """
     former = sys.excepthook
+    if former is not _HOOK_AT_IMPORT:  # The program has chosen a hook of its own.
+        return
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if not isinstance(error, InputError) or trace is None or hasattr(sys, "ps1") or sys.flags.inspect:

@@ -3,9 +3,10 @@
 import json
 import sys
 import time
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -18,28 +19,28 @@ if device == "cpu" and not shape.is_small:
 torch.manual_seed(0)
 
 
-def weight(*sizes):
+def weight(*sizes: int) -> Tensor:
     return nn.Parameter(0.02 * torch.randn(sizes, device=device))
 
 
-def swiglu(wide):
+def swiglu(wide: Tensor) -> Tensor:
     gate, up = wide.chunk(2, dim=-1)
     return functional.silu(gate) * up
 
 
-def rotate(x, cos, sin):
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
 class Experts(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.router = weight(shape.hidden, shape.experts)
         self.wide = weight(shape.experts, shape.hidden, 2 * shape.expert_mlp)
         self.down = weight(shape.experts, shape.expert_mlp, shape.hidden)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Tensor:
         logits, chosen = (x @ self.router).float().topk(shape.top)
         experts, order = chosen.flatten().sort()
         ends = torch.searchsorted(experts, torch.arange(shape.experts, device=device), right=True, out_int32=True)
@@ -49,7 +50,7 @@ class Experts(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.gains = nn.Parameter(torch.ones(2, shape.hidden, device=device))
         self.qkv = weight(shape.hidden, (shape.heads + 2 * shape.kv_heads) * head)
@@ -57,7 +58,7 @@ class Block(nn.Module):
         self.wide, self.down = weight(shape.hidden, 2 * shape.mlp), weight(shape.mlp, shape.hidden)
         self.experts = Experts() if shape.experts else None
 
-    def forward(self, x, cos, sin, mask):
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Any) -> Tensor:
         heads = (normed(x, self.gains[0]) @ self.qkv).unflatten(-1, (-1, head)).transpose(1, 2)
         query, key, value = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         query, key = rotate(query, cos, sin), rotate(key, cos, sin)
@@ -71,20 +72,20 @@ class Block(nn.Module):
         return x + self.experts(inner.flatten(0, 1)).view_as(x) if self.experts else x
 
 
-def normed(x, gain):
+def normed(x: Tensor, gain: Tensor) -> Tensor:
     return functional.rms_norm(x.float(), gain.shape, gain, 1e-5).bfloat16()
 
 
-def cross_entropy(x, gain, table, targets):
+def cross_entropy(x: Tensor, gain: Tensor, table: Tensor, targets: Tensor) -> Tensor:
     return functional.cross_entropy((normed(x, gain) @ table).flatten(0, 1).float(), targets.flatten())
 
 
-def rotation_and_mask(tokens):
+def rotation_and_mask(tokens: Tensor) -> tuple[Tensor, Tensor, Any]:
     index = torch.arange(shape.seq, device=device)
     starts = torch.where(tokens.roll(1, dims=1) == SEPARATOR, index, 0).cummax(dim=1).values
     angles = (index - starts)[:, None, :, None] * 1e4 ** (-torch.arange(0, head, 2, device=device) / head)
 
-    def is_visible(row, _, query, key):
+    def is_visible(row: Tensor, _: object, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= starts[row, query])
 
     if device == "cuda":

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from typing import Any
 
 import jax
 
@@ -19,7 +20,7 @@ use_most_gpu_memory()
 shape, device = Shape(**json.loads(sys.argv[1])), jax.devices()[0]
 if device.platform == "cpu" and not shape.is_small:
     sys.exit("JAX sees no GPU; install the extra cuda.")
-routed = {
+routed: dict[str, Any] = {
     "num_experts": shape.experts,
     "num_experts_per_token": shape.top,
     "expert_intermediate_dim": shape.expert_mlp,
@@ -54,7 +55,7 @@ for step, rows in enumerate(batches(shape), 1):
     state, metrics = jax.block_until_ready(trainer.dispatch(state, batch, range(step, step + 1)))
     seconds.append(time.perf_counter() - began)
     losses.append(float(metrics.losses.cross_entropy))
-found = {"seconds": seconds[WARMUP:], "losses": losses}
+found: dict[str, Any] = {"seconds": seconds[WARMUP:], "losses": losses}
 if peak := trainer.peak_flops_per_second:
     found["seconds_at_peak"] = 3 * model.flops_per_token * trainer.rule.length.batch_tokens / peak
 wanted = KernelSet.all_for(device.platform)

@@ -47,7 +47,9 @@ def main() -> None:
     }
     for name in arguments.shape or SHAPES:
         has_levanter = arguments.levanter and name != "fine"  # Its script has only Mixtral's form of experts.
-        runners = always | ({"Levanter": (arguments.levanter, "with_levanter.py", {})} if has_levanter else {})
+        runners: dict[str, tuple[str, str, dict[str, str]]] = always | (
+            {"Levanter": (arguments.levanter, "with_levanter.py", {})} if has_levanter else {}
+        )
         rows = [(name, "tokens/s", "range", "Stepstone's ratio")]
         rates: dict[str, list[float]] = {runner: [] for runner in runners}
         for _ in range(arguments.rounds):

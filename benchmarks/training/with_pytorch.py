@@ -20,6 +20,7 @@ common = {
     "tie_word_embeddings": False,
     "use_cache": False,
 }
+config: transformers.PreTrainedConfig
 if shape.experts:
     widths = {"moe_intermediate_size": shape.mlp, "shared_expert_intermediate_size": shape.shared}
     config = transformers.Qwen2MoeConfig(**common, **widths, num_experts=shape.experts, num_experts_per_tok=shape.top)

@@ -73,10 +73,6 @@ class TrainConfig(IdentityConfig):
             self.eval.eval_batch_size or self.batch_size
         )
 
-    def sequences_between(self, after: int, step: int) -> int:
-        """Return how many sequences are read after one step, and up to another."""
-        return length_of(self).sequences_between(after, step)
-
     def spent_by(self, step: int) -> tuple[int, int]:
         """Return the tokens and FLOPs spent up to `step`. Inherited steps count at the parent's batch size."""
         return length_of(self).spent_by(step, self.model)

@@ -1,6 +1,7 @@
 """`./run` on a small stand-in for the checkout, whose packages are wheels in a folder."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,6 @@ import pytest
 from uv import find_uv_bin
 
 from tests.support.project import ROOT
-
-pytestmark = pytest.mark.slow
 
 PROJECT = """
 [build-system]
@@ -85,6 +84,23 @@ class Checkout:
         return {name for name in ("base", "ray", "ruff", "s3fs") if (folder / f"{name}.py").exists()}
 
 
+@pytest.mark.parametrize(
+    ("command", "extras"),
+    [
+        ("-m experiments.exp4021 --ladder", ""),
+        ("-W error -mexperiments.exp4021", ""),
+        ("-m experiments.exp4021 --backend ray --prefix s3://team/outputs", "ray s3"),
+        ("-m experiments.exp4021 --scale=full", "wandb"),
+        (".venv/libexec/stepstone slurm -- python -m experiments.exp4021", "ray"),
+        ("mine.py -m pytest", "ray"),
+        ("-m pytest", "dev ray"),
+    ],
+)
+def test_what_a_command_needs(command, extras):
+    assert runpy.run_path(str(ROOT / "run"))["extras_for"](command.split()) == set(extras.split())
+
+
+@pytest.mark.slow
 def test_each_command_gets_what_it_needs_and_then_runs(tmp_path):
     checkout = Checkout(tmp_path)
     checkout.offer_uv()
@@ -109,6 +125,7 @@ def test_each_command_gets_what_it_needs_and_then_runs(tmp_path):
     assert "There is no extra 's4'" in unknown.stderr
 
 
+@pytest.mark.slow
 def test_a_failed_setup_runs_nothing_and_pip_can_finish_it(tmp_path):
     checkout = Checkout(tmp_path)
     (checkout.folder / "requirements.txt").write_text("base==3\n")

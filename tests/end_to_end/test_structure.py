@@ -68,3 +68,17 @@ def test_importing_patches_no_other_package():
 def test_a_patch_at_import_is_noticed(tmp_path):
     (tmp_path / "rude.py").write_text("import sys\nsys.excepthook = lambda *_: None")
     assert patches_by(["rude"], ["rude"], tmp_path) == "[('sys', 'excepthook')]"
+
+
+@pytest.mark.slow
+def test_only_an_expected_skip_passes_in_ci(tmp_path):
+    (tmp_path / "conftest.py").write_text("from tests.conftest import pytest_addoption, pytest_configure")
+    (tmp_path / "test_skips.py").write_text(
+        "import pytest\n"
+        "def test_expected(): pytest.skip('this needs a GPU')\n"
+        "def test_unexpected(): pytest.importorskip('no_such_peer')\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-q", "-n1", "--strict-skips", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "1 failed, 1 skipped" in done.stdout and "::test_unexpected" in done.stdout

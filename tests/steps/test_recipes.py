@@ -22,7 +22,7 @@ from steps.formats.tokens.token_reader import TokenCache
 from steps.recipes.idle_keys import IDLE_NAMES
 from steps.recipes.known_keys import HONOURED, UNSUPPORTED
 from steps.recipes.recipe import Recipe
-from steps.training.config import update_rule_of
+from steps.training.config import length_of, update_rule_of
 from tests.support.corpus import write_tokenizer
 from tests.support.project import output
 from tests.support.shared_data import shared_file
@@ -464,12 +464,23 @@ def test_random_ramps_and_weight_decays_are_megatrons(small, megatron):
         recipe = small(f"rampup_batch_size={ramp}", f"train_samples={samples}", "train_iters=null", *decay)
         config = tiny_config(steps=recipe.steps, batch_ramp=recipe.ramp, optimizer=recipe.optimizer)
         sizes, groups, read = Calculator(8, 1, 1, False, 1, *ramp), [{}], 0
-        schedule = [0, 0.01, 0, 0, samples, "linear", 0.02, 0.2, config.sequences_between(0, config.steps), style]
+        schedule = [
+            0,
+            0.01,
+            0,
+            0,
+            samples,
+            "linear",
+            0.02,
+            0.2,
+            length_of(config).sequences_between(0, config.steps),
+            style,
+        ]
         scheduler = OptimizerParamScheduler(SimpleNamespace(param_groups=groups), *schedule)
         for step in range(1, config.steps + 1):
             sizes.update(read, consistency_check=False)
             size = sizes.get_current_global_batch_size()
-            assert config.sequences_between(step - 1, step) == size
+            assert length_of(config).sequences_between(step - 1, step) == size
             assert config.optimizer.learning_rate_at(step, config.steps) == pytest.approx(groups[0]["lr"])
             assert float(optimizer_at(step, update_rule_of(config)).weight_decay) == pytest.approx(
                 groups[0]["weight_decay"], rel=1e-5

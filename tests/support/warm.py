@@ -1,7 +1,8 @@
 """Start Python commands as forks of a process that has imported Stepstone, which saves most of a short command's time.
 
 A command gets a fresh interpreter wherever a fork could behave otherwise: with options for Python, with variables of
-its own, or beside a file that would shadow a module. STEPSTONE_TEST_COLD=1 gives every command a fresh interpreter.
+its own, or beside a file that would shadow a module. So does one command in twelve, so that a missing import shows.
+STEPSTONE_TEST_COLD=1 gives every command a fresh interpreter.
 """
 
 import atexit
@@ -21,7 +22,7 @@ _FORKER = Path(__file__).with_name("forker.py")
 _READ_AFTER_IMPORTS = ("STEPSTONE_PREFIX", "PYTEST_CURRENT_TEST")
 _usual_environment = {}
 # Forks of one server share the seed of their hashes. Commands take turns, so that a result that depends on it shows.
-_turns = itertools.cycle(range(2))
+_turns = itertools.cycle([*[0, 1] * 5, 0, None])
 _lock = threading.Lock()
 
 
@@ -38,7 +39,9 @@ def start(command, folder, environment, out, err):
     if _as_imports_see(environment) != _usual_environment:
         return None
     with _lock:
-        control, modules = _server(next(_turns))
+        if (turn := next(_turns)) is None:
+            return None
+        control, modules = _server(turn)
         first_on_path = Path(folder) if command[1] == "-m" else Path(folder, command[1]).parent
         if any(path.stem in modules for path in first_on_path.iterdir() if path.suffix in ("", ".py")):
             return None
