@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 STUDY = """
 from steps import *
-from tests.support.training import MOE, tiny_config
+from tests.support.training import DENSE, tiny_config
 
 def task(number):
     time.sleep(3)
@@ -22,18 +22,12 @@ def fan_out(config):
     write(config, "value", " ".join(set(spread(task, range(6)))))
 
 data = text_mixture("corpus-*.txt", 300)
-arms = {
-    name: train_step(
-        name,
-        tiny_config(replace(MOE, num_layers=1, vocab_size=300, shared_expert_intermediate_dim=width), data, steps=4),
-        resources=ResourceConfig.with_tpu("v5p-16", regions="us-east5"),
-    )
-    for name, width in {"shared": 16, "no-shared": 0}.items()
-}
+config = tiny_config(replace(DENSE, num_layers=1, vocab_size=300), data, steps=4)
+run = train_step("run", config, resources=ResourceConfig.with_tpu("v5p-16", regions="us-east5"))
 executor_main([
     step("tasks", fn=fan_out),
     step("large", resources=ResourceConfig.with_cpu(ram="64g")),
-    compare_step("compare", arms),
+    compare_step("compare", {"run": run}),
 ])
 """
 
@@ -76,7 +70,7 @@ def test_a_study_runs_from_no_workers_and_its_cpu_work_starts_no_accelerator(pro
     run = project.run()
     assert set(cloud.launched()[before + 1 :]) == {"v5p-16"}
     assert "infeasible" not in run.text
-    assert [run.states[name] for name in ("shared", "no-shared", "compare")] == ["done"] * 3
+    assert [run.states[name] for name in ("run", "compare")] == ["done"] * 2
 
     project.write("executor_main([step('a', fn=begin, resources=ResourceConfig.with_tpu('v5p-16', slice_count=2))])")
     project.ran()

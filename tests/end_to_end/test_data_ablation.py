@@ -21,7 +21,7 @@ def test_each_arm_is_planned_with_three_seeds_and_only_at_the_local_scale(projec
 
 @pytest.mark.slow
 def test_at_equal_compute_the_cleaned_text_gives_the_lower_loss(project):
-    comparison = json.loads(output(project.run("--seeds", 1)["ablation/compare"], "comparison.json"))
+    comparison = json.loads(output(project.run("--seeds", 1, XLA_FLAGS="")["ablation/compare"], "comparison.json"))
     raw, cleaned = (comparison["runs"][arm] for arm in ("raw", "cleaned"))
     assert cleaned["flops"] == raw["flops"]
     assert cleaned["loss"] < raw["loss"] < comparison["unigram"]["loss"]

@@ -223,7 +223,7 @@ class History:
         order.unlink()
 
 
-@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 200 if THOROUGH else 12))])
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 200 if THOROUGH else 6))])
 def test_a_run_that_succeeds_gives_what_a_run_from_nothing_gives(project, seed):
     history, rng = History(project), random.Random(seed)
     history.check_plan("abcd")

@@ -14,6 +14,8 @@ import pytest
 
 from executor.records.state import read_state
 from experiments.exp4021 import FULL
+from infra.folder_names import META
+from infra.storage import store_for
 from tests.support.corpus import documents, ids_in
 from tests.support.project import ROOT, Project, output
 from tests.support.training import losses, read_metrics
@@ -44,13 +46,21 @@ def imported(run):
 
 
 def losses_until_stopped(run, path, after):
-    """Ctrl-C, once a checkpoint beyond step `after` is committed."""
-    run.until(f"start     {SHARED}", 300)
-    run.until(lambda: (saved := read_state(path).checkpoint) and saved.step > after, 300)
+    """Ctrl-C, once a step beyond `after` is trained."""
+    run.until(lambda: re.search(rf"progress  {SHARED}: \d+/", run.text), 300)
     run.signal(signal.SIGINT)
     run.finish(130)
     assert len(losses(path)) == read_state(path).checkpoint.step > after
     return losses(path)
+
+
+def copy_inputs(finished, prefix):
+    """Give a prefix all that the finished job has but its runs, so that only the training is repeated."""
+    for file in Path(finished[0].prefix).rglob("*"):
+        name = file.relative_to(finished[0].prefix)
+        if file.is_file() and not {"grug", "compiled"} & {*name.parts}:
+            store_for(prefix).write(f"{prefix}/{name}", file.read_bytes())
+    return {"JAX_COMPILATION_CACHE_DIR": f"{finished[0].prefix}/{META}/compiled"}
 
 
 def install(source, folder):
@@ -128,7 +138,7 @@ def test_a_finished_arm_can_be_scored_and_sampled(finished):
 
 @pytest.mark.slow
 def test_killed_in_mid_training_it_resumes_bit_for_bit(finished, project, prefix):
-    shutil.copytree(finished[0].prefix, project.prefix, ignore=shutil.ignore_patterns("grug"))
+    project.env |= copy_inputs(finished, prefix)
     flags = "--prefix", prefix, "--run-only", SHARED
     path, run = project.plan(*flags)[SHARED]["output_path"], project.start(*flags)
     run.until(f"start     {SHARED}", 240)
@@ -144,6 +154,7 @@ def test_killed_in_mid_training_it_resumes_bit_for_bit(finished, project, prefix
 def test_installed_from_a_wheel_and_on_ray_it_gives_the_same_losses(finished, project, repository):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=repository, check=True)
     python = install(*repository.glob("dist/*.whl"), project.folder / "env")
+    project.env |= copy_inputs(finished, project.prefix)
     run = project.launch([python, *MAIN_JOB, "--backend", "ray", "--run-only", SHARED, "--json"], PYTHONPATH="")
     found = losses_until_stopped(run, project.plan()[SHARED]["output_path"], 0)
     assert found == losses(finished[1][SHARED]["output_path"])[: len(found)]

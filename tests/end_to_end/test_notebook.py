@@ -1,6 +1,7 @@
 """A researcher's day in a notebook, in a real Jupyter kernel, and stopping one of two real training runs."""
 
 import textwrap
+import time
 
 import nbformat
 import pytest
@@ -106,6 +107,7 @@ executor_main([train_step(name, config) for name in ("one", "two")])
     run = project.start()
 
     def is_under_way():
+        time.sleep(1)
         listed = project.stepstone("ls", "^one", status=None).json.get("steps")
         return listed and (listed[0]["progress"] or {}).get("done") and listed[0]["progress"]["summary"]
 

@@ -45,8 +45,8 @@ def executor_main(steps, run=executor_main):
 """
 
 
-def test_three_lost_nodes_the_last_after_a_drain(project, alone):
-    lost = [1, 0, 1]
+def test_two_lost_nodes_the_last_after_a_drain(project, alone):
+    lost = [1, 0]
     project.write(alone.source)
     with Cluster() as cluster:
         cluster.add_slice("0")

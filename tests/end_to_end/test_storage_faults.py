@@ -20,6 +20,8 @@ COMMANDS = {
     "force": ["experiment.py", "--force", "^a"],
     "gc": [ROOT / "steps/command/__main__.py", "gc", "--name", "^b", "--delete"],
 }
+# Most operations are reads, which fail alike, and a forced run ends as a first one does.
+STRIDES = {("run", "fail"): 5, ("force", "fail"): 5, ("gc", "fail"): 3, ("force", "kill"): 2}
 
 
 def outline(project, steps):
@@ -57,7 +59,7 @@ def check_recovery(project, steps):
 @pytest.mark.parametrize("how", ["kill", "fail"])
 @pytest.mark.parametrize("command", COMMANDS)
 def test_on_disk(project, command, how):
-    stride = 1 if THOROUGH or how == "kill" else 3
+    stride = 1 if THOROUGH else STRIDES.get((command, how), 1)
     project.write(EXPERIMENT)
     steps = project.run().json["steps"]
     Path(steps[0]["output_path"], "precious").write_text("paid for")

@@ -70,6 +70,7 @@ def warnings_of(step):
     return "\n".join(node_of(step).hooks.describe_work()["warnings"])
 
 
+@patch("steps.weights.export.adopt_credentials", Mock())  # The steps run here, and not in a worker.
 def make(step):
     for node in Graph([step], f"{Path.cwd()}/outputs").nodes:
         if hasattr(node.config, "optimizer"):
