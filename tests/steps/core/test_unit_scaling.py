@@ -93,7 +93,7 @@ def test_small_gradients_underflow_in_float16_and_unit_scaled_ones_do_not():
 
     def lost(model, loss_scale):
         narrow, wide = on_one_device(model, mp="float16"), on_one_device(model)
-        weights, batch = narrow.initial_state().weights, narrow.model.place(random_batch(narrow.config), 8)
+        weights, batch = narrow.initial_state().weights, narrow.model.place(random_batch(tiny_config(model)), 8)
         assert {weight.dtype for weight in jax.tree.leaves(weights)} == {np.dtype("float16")}
         found = narrow.model.jit(narrow.gradients)(weights, batch, np.float32(loss_scale))[1]
         exact = jax.jit(wide.gradients)(jax.tree.map(np.float32, weights), batch, np.float32(loss_scale))[1]
