@@ -32,7 +32,8 @@ class OwnSource:
         if not (start := frozenset(names)) or not self._edited:
             return {}
         if start not in self._edits:
-            places = [(module, dotted[0]) for (module, dotted), index in syntax.reached(start, self._index) if index]
+            found = syntax.reached(start, self._followed_index)
+            places = [(module, dotted[0]) for (module, dotted), index in found if index]
             reached = {f"{module}.{part}" for module, name in places for part in (name, syntax.SIDE_EFFECTS)}
             self._edits[start] = {name: digest for name, digest in self._edited.items() if name in reached}
         return self._edits[start]
@@ -40,6 +41,10 @@ class OwnSource:
     def digest_of(self, definition: str) -> str:
         module, _, name = definition.rpartition(".")
         return index.digest_of(name) if (index := self._index(module)) else ""
+
+    def _followed_index(self, module: str) -> syntax.ModuleIndex | None:
+        index = self._index(module)
+        return None if index and "NOT_FOLLOWED_FOR_DRIFT" in index.names else index
 
     def _index(self, module: str) -> syntax.ModuleIndex | None:
         source = self.sources.get(module)

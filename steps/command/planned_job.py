@@ -133,7 +133,7 @@ def _from_run_with_own_block(result: RunResult) -> Described:
     """Take the block's sizes from those that the run recorded, so that none of its code runs."""
     if read_own_model(result.folder) is None:  # Without stored code, the result has the stock block's sizes.
         raise InputError("the sizes of this run's own block were not stored; name its config instead, as module:NAME")
-    model = result.stock_model
+    model = model_from_json(result.model_fields)
     stock = Shape.of(model)
     shape = replace(
         stock,

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from infra import InputError
 from infra.errors import require_format
 from infra.storage import store_for
-from steps.config.model.settings import ModelConfig, model_from_json
 from steps.config.run_length import TrainingSize
 from steps.formats.checkpoint_files import step_of
 from steps.formats.skipped_steps import SKIPPED, logged_too_many_skips
@@ -58,11 +57,6 @@ class RunResult:
     def final_checkpoint(self) -> str:
         self.require_success()
         return f"{self.folder}/checkpoints/{self.checkpoint_names[-1]}"
-
-    @property
-    def stock_model(self) -> ModelConfig:
-        """The run's model with the stock block in place of any of its own."""
-        return model_from_json(self.model_fields)
 
     @property
     def judged_by(self) -> str:

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from executor.identity.own_source import OwnSource
 from tests.support.project import copy_packages, output
 
 WARNING = "Stepstone's own source has changed"
@@ -93,3 +94,10 @@ def test_a_queued_step_runs_stepstone_as_it_was_at_planning(project):
     assert "in 2 documents" in run.finish().text
     assert output(run["tokens"], "cache.json")
     assert outline(project.plan())[0] == ["tokens"]
+
+
+def test_a_fetched_model_does_not_drift_with_the_core():
+    source = OwnSource()
+    source._edited = {"steps.core.kernels.activations.ACTIVATIONS": "edited"}
+    assert not source.edits_reached_from([("steps.weights.fetch", ("_fetch",))])
+    assert source.edits_reached_from([("steps.training.train_step", ("_train",))])

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from steps.config.mesh import MeshConfig, MeshShape
-from steps.config.model.settings import ModelConfig
+from steps.config.model.settings import ModelConfig, model_from_json
 from steps.config.precision import Precision
 from steps.core.kernels.checks import checked_kernels
 from steps.core.mesh.devices import hardware_of
@@ -25,7 +25,7 @@ def model_on_one_device(folder: str, *, average: bool = False, config: ModelConf
     """
     result, device = read_result(folder), jax.local_devices()[0]
     assert config or not (result and result.has_own_block)
-    config = config or (result.stock_model if result else read_config(folder))
+    config = config or (model_from_json(result.model_fields) if result else read_config(folder))
     transformer = Transformer(
         config, Precision.parse("float32"), checked_kernels(kernel_uses(config), "float32", [device])
     )

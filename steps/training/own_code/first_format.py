@@ -28,7 +28,7 @@ def completed(pickled: bytes, folder: str) -> tuple[bytes, list[str]]:
         try:
             block_digest(stored_only)
         except ModuleNotStored:
-            if not _files_match_record(stored_only, folder):
+            if not _files_match_record(StoredCode(pickled, is_in_project).load(), folder):
                 raise
         model = as_trained(StoredCode(pickled, lambda module: False).load())
         block_digest(model)

@@ -16,6 +16,8 @@ from infra.storage import store_for
 from steps.config.model.settings import ModelConfig, OwnBlockSizes
 from steps.training.own_code.block_inputs import BlockInputs
 
+# Every `ModelConfig` leads here, and this leads to the core. An edit to the core must not make a fetched model drift.
+NOT_FOLLOWED_FOR_DRIFT = True
 _MOST_REMEMBERED = 256
 # By id, since a user's fields need not be hashable.
 _remembered: dict[int, tuple[ModelConfig, BlockInputs, OwnBlockSizes]] = {}

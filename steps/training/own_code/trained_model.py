@@ -11,7 +11,7 @@ from executor.process.messages import Setup
 from executor.process.user_globals import Collector, Restorer
 from executor.records.state import read_state
 from infra.errors import require_type
-from steps.config.model.settings import ModelConfig
+from steps.config.model.settings import ModelConfig, model_from_json
 from steps.formats.huggingface.model_families import read_config
 from steps.formats.own_model import PYTHON, read_own_model
 from steps.formats.run_result import read_result
@@ -86,7 +86,7 @@ class RunModel:
             return read_config(folder)
         if result.has_own_block:
             return _with_own_block(folder, self.declared, self.trust_code)
-        return self.stock or result.stock_model
+        return self.stock or model_from_json(result.model_fields)
 
 
 def _with_own_block(folder: str, declared: DeclaredModel | None, trust_code: bool) -> ModelConfig:
