@@ -1,5 +1,6 @@
 """What the worker of a training step does around the training loop."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,7 @@ def adopt_credentials() -> Credentials:
 def train_in_worker(run: ResolvedRun) -> None:
     attempt, model = current_attempt(), run.update.model
     attempt.doing("loading JAX and the data")
+    gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
     join_gang(run.resources, compile_cache=run.compile_cache)
     import jax
 
