@@ -1,6 +1,7 @@
 """Pickle a call for a worker. A worker does not run the script, so all that the script defines is pickled by value."""
 
 import dataclasses
+import dis
 import functools
 import inspect
 import io
@@ -54,6 +55,9 @@ class Pickler(cloudpickle.Pickler):
             if isinstance(value, typing.NewType):
                 return typing.NewType, (value.__name__, value.__supertype__), {"__module__": "__main__"}
             raise pickle.PicklingError(f"a worker cannot import {value!r} from the script; define it in a module")
+        if reduction is not NotImplemented and type(value) is types.FunctionType:
+            names = _read_by_class_bodies(value.__code__) & value.__globals__.keys()
+            reduction[2][1]["__globals__"].update({name: value.__globals__[name] for name in sorted(names)})
         if reduction is not NotImplemented and _is_equinox_class(value):
             reduction[1][3].update(_declaration_of(value))  # This is the body of the class when it is created.
         return reduction
@@ -70,6 +74,19 @@ class _NumberingPickler(Pickler):
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+@functools.lru_cache(4096)
+def _read_by_class_bodies(code: types.CodeType) -> frozenset[str]:
+    """Name the globals that the bodies of a function's classes read. cloudpickle misses those."""
+    read, assigned = set[str](), set[str]()
+    for instruction in () if code.co_flags & inspect.CO_OPTIMIZED else dis.get_instructions(code):
+        if instruction.opname == "STORE_NAME":
+            assigned.add(instruction.argval)
+        elif instruction.opname == "LOAD_NAME" and instruction.argval not in assigned:
+            read.add(instruction.argval)
+    inner = (_read_by_class_bodies(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(read.union(*inner)) - {"__name__", "__annotations__"}
 
 
 def _is_equinox_class(value: Any) -> bool:

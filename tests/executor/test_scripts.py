@@ -1,6 +1,7 @@
 """What importing Stepstone does to a program, and how a script ends on a mistake in its declarations."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -80,3 +81,16 @@ def test_an_experiment_cannot_add_one_of_stepstones_flags(project, flag):
     project.write(f"executor_main([], options=lambda parser: parser.add_argument({flag!r}))")
     error = project.run(status=2).json["error"]
     assert error == f"the experiment adds the flag {flag}, which is one of Stepstone's own; rename it"
+
+
+def test_a_class_inside_a_step_reads_the_scripts_globals(project):
+    project.write("""
+        from fractions import Fraction
+        SIZE = 3
+        def make(config):
+            class Inner:
+                SIZE: Fraction = SIZE + 1
+            write(config, "value", str(Inner.SIZE))
+        executor_main([step("a", fn=make)])
+    """)
+    assert Path(project.run()["a"]["output_path"], "value").read_text() == "4"
