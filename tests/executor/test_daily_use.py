@@ -8,7 +8,7 @@ import pexpect
 import pytest
 
 from executor.secrets import without_secrets
-from tests.support.project import output, slow_in_buckets, wait_until
+from tests.support.project import output, wait_until
 
 BUGGY = """
 def examine(config):
@@ -73,7 +73,7 @@ def test_without_debug_a_traceback_shows_the_users_lines_and_a_breakpoint_fails(
     assert "run it with --debug" in project.run(status=1, MODE="break")["buggy"]["reason"]
 
 
-@slow_in_buckets
+@pytest.mark.slow
 def test_a_step_is_listed_followed_and_stopped_while_the_others_go_on(anywhere):
     anywhere.write(COUNTS_UNTIL_STOPPED)
     run = anywhere.start_held("long")

@@ -137,6 +137,7 @@ SHOW = "def show(config):\n    write(config, 'value', str({}))\n"
     ],
     ids=["default", "global", "file", "registry", "slots", "private", "variable", "listed", "annotation", "logger"],
 )
+@pytest.mark.slow
 def test_numbers_that_hide_from_a_plain_reading(project, source, options, drifts):
     for number in ("111", "222"):
         (project.folder / "numbers.json").write_text(f"[{number}]")

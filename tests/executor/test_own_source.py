@@ -67,6 +67,7 @@ def test_an_uncommitted_edit_is_drift_for_the_steps_that_run_it_and_a_committed_
         ("PART_TOKENS = 2**23", "PART_TOKENS = 2**23  # A remark."),
     ],
 )
+@pytest.mark.slow
 def test_an_edit_that_no_step_runs_is_one_warning(project, old, new):
     project.run()
     edit(project, old, new)

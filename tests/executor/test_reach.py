@@ -34,6 +34,7 @@ def untracked(run, name="a"):
 
 
 @pytest.mark.parametrize("imported", [False, True], ids=["script", "module"])
+@pytest.mark.slow
 def test_each_hidden_value_is_used_as_recorded_and_a_change_to_it_is_drift(project, imported, tmp_path_factory):
     run = with_values(project, imported=imported).run(NUMBER="1")
     assert not any(step["untracked"] for step in run.json["steps"])

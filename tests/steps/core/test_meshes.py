@@ -120,9 +120,9 @@ def test_one_device_matches_the_reference(model):
         slow("moe", 8, {"mesh": MeshConfig(fsdp=8)}),
         slow("moe", 8, {"mesh": MeshConfig(data=2, expert=4)}),
         slow("moe", 8, {"mesh": MeshConfig(data=4, tensor=2, vocab_multiple=64)}),
-        ("moe", 8, EVERY_AXIS),
+        slow("moe", 8, EVERY_AXIS),
         slow("moe", 8, EVERY_AXIS | {"remat": "selective"}),
-        ("moe", 1, {"micro_batch_size": 2}),
+        slow("moe", 1, {"micro_batch_size": 2}),
         *(
             slow(model, 8, settings)
             for model in ("latent", "partial", "own")
@@ -150,5 +150,6 @@ def test_fsdp_shards_weights_and_optimizer_state():
 
 
 @pytest.mark.parametrize("model", ["dense", "moe", "trimmings", "unit"])
+@pytest.mark.slow
 def test_the_parameter_count_is_the_real_models(model):
     assert sum(w.size for w in jax.tree.leaves(ten_steps(model)["first weights"])) == MODELS[model].parameters

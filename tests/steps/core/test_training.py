@@ -150,6 +150,7 @@ def test_if_no_checkpoint_loads_nothing_is_written(stopped):
 @pytest.mark.parametrize(
     "fails_at", ["/d/", *map(slow, ["state/_METADATA", "commit_success", "saved_metrics", "files.json"])]
 )
+@pytest.mark.slow
 def test_a_save_that_fails_at_any_point_is_never_the_latest(whole, emulator, bucket, fails_at):
     runner = Runner(whole.config, bucket)
 

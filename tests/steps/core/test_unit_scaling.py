@@ -39,6 +39,7 @@ def test_the_primitive_scales_the_two_passes_apart():
     [UNIT, replace(UNIT, norm_placement="post", residual_alpha=0.3), replace(REGULAR, num_layers=5)],
     ids=["pre-norm", "post-norm", "regular"],
 )
+@pytest.mark.slow
 def test_each_gradient_is_the_true_one_times_the_constant_that_the_rules_give(model):
     trainer, rng = on_one_device(model), np.random.default_rng(0)
     weights = jax.tree.map(

@@ -38,6 +38,7 @@ def corpus(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", STEPS)
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:-4])])
+@pytest.mark.slow
 def test_a_shard_whose_file_is_gone_or_cut_short_is_redone(make, monkeypatch, capsys, kind, damage):
     step, patterns = STEPS[kind]
     expected = files_of(folder := Path(make(step())))

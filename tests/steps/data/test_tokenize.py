@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from steps.formats.tokens.token_reader import TokenCache
 from tests.support.corpus import documents, expected_ids, ids_in, packed, write_tokenizer
-from tests.support.project import output, slow_in_buckets
+from tests.support.project import output
 from tests.support.web import Site
 
 # Small shards and parts, in the worker, so that a little text has many of both.
@@ -37,7 +37,7 @@ def write_files(folder, counts):
     return [text for part in texts for text in part]
 
 
-@slow_in_buckets
+@pytest.mark.slow
 def test_the_tokens_are_the_librarys_for_any_number_of_workers(anywhere, tokenizer):
     texts = write_files(anywhere.folder, [200, 3, 150, 0, 1])
     anywhere.write(
