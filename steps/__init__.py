@@ -10,9 +10,11 @@ from steps.config.megatron_schedule import MegatronSchedule
 from steps.config.mesh import MeshConfig
 from steps.config.mixture import Component, Mixture, Portion
 from steps.config.model.architecture import Latent
+from steps.config.model.delta_net import DeltaNet
 from steps.config.model.positions import LinearScaling, Llama3Scaling, RelativePositions, YarnScaling
 from steps.config.model.settings import ModelConfig
 from steps.config.optimizer import AdamConfig, MuonConfig, OptimizerConfig, WeightDecayRamp
+from steps.config.optimizer_settings import Ramp, WeightGroup
 from steps.config.tracker_protocol import TrackedRun
 from steps.data.curation.decontaminate import decontaminate_step
 from steps.data.curation.dedup import dedup_step
@@ -51,6 +53,7 @@ __all__ = [
     "Chat",
     "CheckpointConfig",
     "Component",
+    "DeltaNet",
     "EvalConfig",
     "HarnessTask",
     "Latent",
@@ -64,6 +67,7 @@ __all__ = [
     "MuonConfig",
     "OptimizerConfig",
     "Portion",
+    "Ramp",
     "RelativePositions",
     "Run",
     "ScalingRules",
@@ -75,6 +79,7 @@ __all__ = [
     "TrainerConfig",
     "WandbConfig",
     "WeightDecayRamp",
+    "WeightGroup",
     "YarnScaling",
     "best_step",
     "bpe_step",

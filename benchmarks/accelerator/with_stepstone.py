@@ -12,7 +12,7 @@ from steps import AdamConfig, Mixture, ModelConfig, TrainConfig, TrainerConfig
 from steps.core.batches.inputs import to_batch
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.mesh.hosts import use_most_gpu_memory
-from steps.core.model.block_trace import kernel_uses
+from steps.core.model.parts import kernel_uses
 from steps.core.update.trainer import Trainer
 from steps.training.config import update_rule_of
 

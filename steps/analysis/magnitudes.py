@@ -47,7 +47,9 @@ def scales_step(name: str, configs: Mapping[str, TrainConfig], **options: Any) -
         return replace(config, data=data, steps=config.inherited_steps + 1, optimizer=AdamConfig(), eval=EvalConfig())
 
     work = ScalesConfig({label: first_step_of(each) for label, each in configs.items()})
-    version = max(training_version(plain_config(each, "scales_step")) for each in work.configs.values())
+    plain = [plain_config(each, "scales_step") for each in work.configs.values()]
+    # Before version 3, the layers of a block of one's own were left out.
+    version = max(3 if getattr(each.model, "has_own_block", False) else training_version(each) for each in plain)
     return shipped_step(
         name, _measure, work, options, version=version, hooks=Hooks(check_config=ScalesConfig.check_config)
     )

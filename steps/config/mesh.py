@@ -48,6 +48,7 @@ class MeshConfig:
             ("fsdp", "hidden_dim", model.hidden_dim),
             ("expert", "num_experts", model.num_experts),
             ("tensor", "num_kv_heads", model.kv_heads),
+            ("tensor", "delta_net.key_heads", model.delta_net.key_heads if model.delta_net else 0),
             ("tensor", "intermediate_dim", model.intermediate_dim),
             ("tensor", "expert_intermediate_dim", model.expert_size),
             ("tensor", "shared_expert_intermediate_dim", model.shared_expert_intermediate_dim),

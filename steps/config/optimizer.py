@@ -1,16 +1,19 @@
 """Optimizers and their learning-rate schedule."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from infra import IdentityConfig, InputError, added_field
 from infra.errors import require_choice, require_int, require_number, require_type
 from steps.config.megatron_schedule import CURVES, MegatronSchedule
+from steps.config.optimizer_settings import OTHERS, Ramp, WeightGroup, in_steps, require_length
 
 if TYPE_CHECKING:
     import optax
 
 _DECAYS = {"constant": lambda _: 1.0, **CURVES}
+_OF_THE_WHOLE_RUN = "learning_rate lr_schedule warmup decay min_lr_ratio schedule halve_every max_grad_norm groups"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +43,14 @@ class OptimizerConfig(IdentityConfig):
     halve_every: int | None = None  # Multiply the rate of either schedule by 2^(-step / halve_every).
     max_grad_norm: float | None = 1.0
     weight_decay_ramp: WeightDecayRamp | None = added_field(None)
+    groups: Mapping[str, WeightGroup] = added_field({})  # By a label of your choice. Other weights follow this config.
+    ramps: Mapping[str, Ramp] = added_field({})  # By the name of a setting, such as "momentum" or "weight_decay".
 
     def build(self, learning_rate: Any, params: Any) -> "optax.GradientTransformation":
         """Return the optax transformation for one step at `learning_rate`.
 
-        `params` has a `Param` for each weight. The transformation receives gradients that are already clipped.
+        `params` has a `Param` for each weight. The transformation receives gradients that are already clipped, and
+        each layer's weights apart from the other layers'.
         """
         raise NotImplementedError
 
@@ -57,12 +63,12 @@ class OptimizerConfig(IdentityConfig):
         """Return the last step before the rate starts its final decay, or the run's last step if there is none."""
         if self.schedule:
             return min(self.schedule.decay_start or total_steps, total_steps)
-        decay = total_steps if self.decay is None else _in_steps(self.decay, total_steps)
-        start = max(_in_steps(self.warmup, total_steps), total_steps - decay)
+        decay = total_steps if self.decay is None else in_steps(self.decay, total_steps)
+        start = max(in_steps(self.warmup, total_steps), total_steps - decay)
         return total_steps if self.lr_schedule == "constant" else min(start, total_steps)
 
     def _rate_at(self, step: int, total_steps: int) -> float:
-        warmup, start = _in_steps(self.warmup, total_steps), self.decay_start(total_steps)
+        warmup, start = in_steps(self.warmup, total_steps), self.decay_start(total_steps)
         if step <= warmup:
             return self.learning_rate * step / max(warmup, 1)
         if step <= start:
@@ -92,11 +98,55 @@ class OptimizerConfig(IdentityConfig):
             require_int("halve_every", self.halve_every)
         if self.max_grad_norm is not None:
             require_number("max_grad_norm (None for no clipping)", self.max_grad_norm, low=1e-12)
-        for name, length in (("warmup", self.warmup), ("decay", self.decay or 0)):
-            if isinstance(length, float):
-                require_number(f"{name}, as a fraction of the run (for steps, write an int),", length, 0, 1)
-            else:
-                require_int(name, length, minimum=0)
+        require_length("warmup", self.warmup)
+        require_length("decay", self.decay or 0)
+        _check_ramps(self)
+        _check_groups(self)
+
+
+def _check_ramps(optimizer: OptimizerConfig) -> None:
+    require_type("ramps", optimizer.ramps, Mapping)
+    floats = [each.name for each in fields(optimizer) if each.type in (float, "float")]
+    for name, ramp in optimizer.ramps.items():
+        require_choice(
+            "the setting of a ramp", name, [each for each in floats if each not in _OF_THE_WHOLE_RUN.split()]
+        )
+        require_type(f"the ramp of {name}", ramp, Ramp)
+        ramp.check_config()
+        if name == "weight_decay" and optimizer.weight_decay_ramp:
+            raise InputError("weight_decay has both a ramp and a weight_decay_ramp; drop one of them")
+        for value in (ramp.start, ramp.end):
+            if value is not None:
+                changes: dict[str, Any] = {name: value, "ramps": {}}
+                replace(optimizer, **changes).check_config()
+
+
+def _check_groups(optimizer: OptimizerConfig) -> None:
+    require_type("groups", optimizer.groups, Mapping)
+    for label, group in optimizer.groups.items():
+        if not isinstance(label, str) or not label.isidentifier() or label == OTHERS:
+            raise InputError(f"a group's label is one word, other than {OTHERS!r}, and not {label!r}")
+        require_type(f"the group {label!r}", group, WeightGroup)
+        group.check_config()
+        if (rule := group.rule) is None:
+            continue
+        require_type(f"the rule of the group {label!r}", rule, OptimizerConfig)
+        for field in fields(rule):
+            value = getattr(rule, field.name)
+            if field.name in _OF_THE_WHOLE_RUN.split() and value not in (field.default, {}):
+                remedy = "give the group a rate_factor" if field.name == "learning_rate" else "set it on the optimizer"
+                raise InputError(
+                    f"{field.name} is for the whole run, and the rule of {label!r} has {value!r:.60}; {remedy}"
+                )
+        rule.check_config()
+
+
+def rules_of(optimizer: OptimizerConfig) -> list[OptimizerConfig]:
+    return [optimizer, *(group.rule for group in optimizer.groups.values() if group.rule)]
+
+
+def is_stock(rule: OptimizerConfig) -> bool:
+    return type(rule).build in (AdamConfig.build, MuonConfig.build)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +194,7 @@ class MuonConfig(OptimizerConfig):
         import jax
         import optax.contrib
 
-        matrix = optax.contrib.MuonDimensionNumbers(-2, -1)  # Layers and experts are stacked before these two axes.
+        matrix = optax.contrib.MuonDimensionNumbers(-2, -1)  # Layers and experts may be stacked before these two axes.
         return optax.contrib.muon(
             learning_rate,
             ns_steps=self.newton_schulz_steps,
@@ -162,7 +212,3 @@ class MuonConfig(OptimizerConfig):
             require_number(name, getattr(self, name), 0, 0.999999)
         require_number("update_rms", self.update_rms, low=1e-9)
         require_int("newton_schulz_steps", self.newton_schulz_steps)
-
-
-def _in_steps(length: int | float, total_steps: int) -> int:
-    return int(length * total_steps + 1e-9) if isinstance(length, float) else length

@@ -6,7 +6,8 @@ is the sum of every device's loss. A gradient is then the sum over the devices t
 
 import dataclasses
 import zlib
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
 
 import jax
@@ -22,7 +23,8 @@ from infra.errors import require_choice
 from steps.config.mesh import MeshShape
 from steps.config.model.settings import ModelConfig
 
-Role = Literal["matrix", "router", "output", "embedding", "positions", "gain", "bias", "state"]
+Role = Literal["matrix", "router", "output", "embedding", "positions", "filter", "gain", "bias", "state"]
+Initializer = float | Callable[..., Array]
 
 MESH_AXES = MeshShape._fields
 BATCH_AXES = ("data", "fsdp", "expert")
@@ -48,14 +50,17 @@ class Param:
 
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
-    role: Role = "matrix"  # Or "router", "output", "embedding", "positions", "gain", "bias" or "state".
+    role: Role = "matrix"  # Or "router", "output", "embedding", "positions", "filter", "gain", "bias" or "state".
     residual: bool = False  # Whether the matrix's output is added to the residual stream.
     fused_out: int | None = None  # The output width of the fused matmul (such as QKV) that this matrix is a part of.
+    is_looked_up: bool = False  # Such a table stays in float32, since a row's gradient is a sum over many tokens.
+    # A stacked weight has a tuple, with one for each layer. Layers that differ only in this still run as one loop.
+    initializer: Any = field(default=None, compare=False, repr=False)
 
     @property
     def decays(self) -> bool:
         """Whether weight decay applies by default. It does not apply to gains, biases, states or embeddings."""
-        return self.role in ("matrix", "router", "output", "positions")
+        return self.role in ("matrix", "router", "output", "positions", "filter")
 
     @property
     def is_matrix(self) -> bool:
@@ -69,8 +74,16 @@ class Param:
     def spec(self) -> PartitionSpec:
         return PartitionSpec(*(MESH_AXIS_OF[axis] for axis in self.axes))
 
-    def stacked(self, layers: int) -> Any:
-        return dataclasses.replace(self, shape=(layers, *self.shape), axes=("layers", *self.axes))
+    @staticmethod
+    def stack(layers: Sequence["Param"]) -> "Param":
+        first, initializers = layers[0], tuple(each.initializer for each in layers)
+        shape, axes = (len(layers), *first.shape), ("layers", *first.axes)
+        return dataclasses.replace(first, shape=shape, axes=axes, initializer=initializers)
+
+    def by_layer(self) -> list["Param"]:
+        """Undo `stack`."""
+        one = dataclasses.replace(self, shape=self.shape[1:], axes=self.axes[1:])
+        return [dataclasses.replace(one, initializer=each) for each in self.initializer]
 
     def padding(self, padded_vocab: int) -> list[tuple[int, int]]:
         return [
@@ -78,17 +91,31 @@ class Param:
         ]
 
 
-def param(role: Any = "matrix", *, residual: bool = False, fused_out: int | None = None, **sizes: int) -> Any:
+def param(
+    role: Any = "matrix",
+    *,
+    initializer: Initializer | None = None,
+    residual: bool = False,
+    fused_out: int | None = None,
+    **sizes: int,
+) -> Any:
     """Declare a weight, as in `param(embed=512, mlp=2048)`.
 
     `role` is "matrix", "gain", "bias" or "state". The axes `embed`, `heads`, `mlp`, `vocab` and `experts` are sharded,
-    and an axis of any other name is not.
+    and an axis of any other name is not. `initializer` is a constant, or a function of a key and one layer's shape,
+    such as those of `jax.nn.initializers`.
     """
     if not isinstance(role, str):
         raise InputError(f"a weight's sizes go by the names of their axes, as in param(embed=512), not {role!r}")
     require_choice("a weight's role", role, get_args(Role))
     axes = tuple(axis if axis in MESH_AXIS_OF else None for axis in sizes)
-    return Param(tuple(sizes.values()), axes, cast(Role, role), residual, fused_out)
+    if sum(MESH_AXIS_OF[axis] == "tensor" for axis in axes) > 1:
+        raise InputError(
+            f"a weight has at most one of the axes heads, mlp and vocab, not {', '.join(sizes)}; rename one"
+        )
+    if not (initializer is None or callable(initializer) or isinstance(initializer, int | float)):
+        raise InputError(f"an initializer is a number, or a function of a key and a shape, not {initializer!r:.80}")
+    return Param(tuple(sizes.values()), axes, cast(Role, role), residual, fused_out, initializer=initializer)
 
 
 def name_of(path: Any) -> str:
@@ -103,20 +130,39 @@ def initialise(params: PyTree, key: Array, model: ModelConfig, padded_vocab: int
     """Draw initial weights. Each depends on the seed and its name, not on the mesh, the padding or other weights."""
 
     def draw(path: Any, declared: Param) -> Array:
-        if declared.role in ("gain", "bias", "state"):
-            values = jnp.full(declared.shape, float(declared.role == "gain" and not model.zero_centered_gains))
-        else:
-            own_key = jax.random.fold_in(key, np.uint32(zlib.crc32(name_of(path).encode())))
-            if model.unit_scale:
-                values = jax.random.normal(own_key, declared.shape)
-            elif model.initializer == "megatron":
-                values = jax.random.normal(own_key, declared.shape) / (2 * model.num_layers) ** (declared.residual / 2)
-                values *= model.initializer_std
-            else:
-                values = jax.random.truncated_normal(own_key, -3, 3, declared.shape) * model.initializer_std
+        own_key = jax.random.fold_in(key, np.uint32(zlib.crc32(name_of(path).encode())))
+        values = with_own_initial_values(_usual_values(declared, own_key, model), declared, own_key, model)
         return jnp.pad(values.astype(declared.stored_as(dtype)), declared.padding(padded_vocab))
 
     return jax.tree.map_with_path(draw, params)
+
+
+def _usual_values(declared: Param, key: Array, model: ModelConfig) -> Array:
+    if declared.role in ("gain", "bias", "state"):
+        return jnp.full(declared.shape, float(declared.role == "gain" and not model.zero_centered_gains))
+    if model.unit_scale:
+        return jax.random.normal(key, declared.shape)
+    if model.initializer == "megatron":
+        values = jax.random.normal(key, declared.shape) / (2 * model.num_layers) ** (declared.residual / 2)
+        return values * model.initializer_std
+    return jax.random.truncated_normal(key, -3, 3, declared.shape) * model.initializer_std
+
+
+def with_own_initial_values(values: Array, declared: Param, key: Array, model: ModelConfig) -> Array:
+    """Replace a weight's values by those of its initializer, in the layers in which it has one."""
+    if isinstance(given := declared.initializer, tuple):
+        if all(each is None for each in given):
+            return values
+        keys = jax.random.split(key, len(given))
+        return jnp.stack(
+            [with_own_initial_values(*each, model) for each in zip(values, declared.by_layer(), keys, strict=True)]
+        )
+    if given is None:
+        return values
+    own = jnp.asarray(given(key, declared.shape) if callable(given) else jnp.full(declared.shape, given), jnp.float32)
+    if own.shape != declared.shape:
+        raise InputError(f"an initializer must return the shape that it is given, {declared.shape}, not {own.shape}")
+    return own - 1 if declared.role == "gain" and model.zero_centered_gains else own
 
 
 def build_mesh(shape: MeshShape, devices: list[Any]) -> Mesh:
@@ -137,7 +183,8 @@ def gather(weights: PyTree, params: PyTree, dtype: Any) -> PyTree:
     """All-gather the weights along the FSDP axis and cast them to `dtype`. Vectors and routers are float32."""
 
     def gather_weight(weight: Array, declared: Param) -> Array:
-        wanted = jnp.float32 if declared.role in ("gain", "bias", "router", "state") else dtype
+        is_wide = declared.is_looked_up or declared.role in ("gain", "bias", "router", "filter", "state")
+        wanted = jnp.float32 if is_wide else dtype
         weight = lax.stop_gradient(weight) if declared.role == "state" else weight
         if "embed" not in declared.axes or lax.axis_size("fsdp") == 1:
             return weight.astype(wanted)

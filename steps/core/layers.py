@@ -2,7 +2,10 @@
 
 from steps.core.axes import param, sum_over
 from steps.core.blocks.block import Block
-from steps.core.blocks.context import Context, Routing
+from steps.core.blocks.channels.reports import Routing
+from steps.core.blocks.context import Context
+from steps.core.blocks.delta_net import GatedDeltaNet
+from steps.core.blocks.ends import Embedding, Head, Logits, Table
 from steps.core.blocks.feed_forward import Mlp, Moe
 from steps.core.blocks.latent_attention import LatentAttention
 from steps.core.blocks.primitives import Hidden, Norm, linear, rms_norm
@@ -12,12 +15,17 @@ __all__ = [
     "Attention",
     "Block",
     "Context",
+    "Embedding",
+    "GatedDeltaNet",
+    "Head",
     "Hidden",
     "LatentAttention",
+    "Logits",
     "Mlp",
     "Moe",
     "Norm",
     "Routing",
+    "Table",
     "linear",
     "param",
     "rms_norm",

@@ -11,7 +11,8 @@ _MOVED = {
     "steps.config.positions": "steps.config.model.positions",
     "steps.config.run": "steps",
 }
+_MOVED_ALONE = {("steps.core.model.context", "Routing"): "steps.core.blocks.channels.reports"}
 
 
-def present_module(stored: str) -> str:
-    return _MOVED.get(stored, stored)
+def present_module(stored: str, name: str = "") -> str:
+    return _MOVED_ALONE.get((stored, name)) or _MOVED.get(stored, stored)

@@ -59,7 +59,7 @@ class StoredCode(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if self._is_users(module):
             raise ModuleNotStored(f"the module {module} was not stored with it", name=module)
-        found = super().find_class(present_module(module), name)
+        found = super().find_class(present_module(module, name), name)
         if module.partition(".")[0] != "cloudpickle":
             return found
         if name in _TRACKING_ID:

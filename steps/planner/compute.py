@@ -30,7 +30,8 @@ class Kernels:
             self.matmul(m.share(tp), share.tokens if m.split else share.between) for m in shape.matrices(routed)
         ]
         passes = {"matmuls": _total(products), "attention": self.attention(), "elementwise": self._elementwise(routed)}
-        if own := shape.own_flops / shape.layers * share.tokens / tp / (self.peak * self.hardware.matmul_efficiency):
+        further = shape.further_flops(self.seq_len) / shape.layers * share.tokens / tp
+        if own := further / (self.peak * self.hardware.matmul_efficiency):
             passes["matmuls"] = _total([passes["matmuls"], (own, 2 * own)])
         if routed:
             passes |= {"experts": self._experts(), "routing": self._routing()}
@@ -76,8 +77,10 @@ class Kernels:
         # The JAX kernel computes the blocks on the diagonal in full.
         block = min(self.seq_len, attention_block(hardware.kind)) * self.is_jax
         # A window leaves a band along the diagonal. Layers that differ are averaged.
-        reaches = shape.keys_in_reach(self.seq_len) if shape.window else [self.seq_len]
-        keys = sum(reach * (2 - reach / self.seq_len) + block * (1 + (reach < self.seq_len)) for reach in reaches)
+        reaches = shape.keys_in_reach(self.seq_len) if shape.window or shape.delta_net else [self.seq_len]
+        keys = sum(
+            reach * (2 - reach / self.seq_len) + block * (1 + (reach < self.seq_len)) for reach in reaches if reach
+        )
         pairs = layout.micro_batch * shape.heads / (layout.tp * layout.cp) * self.seq_len * keys / len(reaches) / 2
         forward = 2 * pairs * (key + value) / (self.peak * hardware.attention_forward_efficiency)
         backward = 2 * pairs * (3 * key + 2 * value) / (self.peak * hardware.attention_backward_efficiency)

@@ -117,6 +117,7 @@ def objection(job: Job, layout: Layout) -> str | None:
         ("devices", devices, "tp × ep × fsdp", tp * ep * layout.fsdp),
         ("layers", 0 if layout.stage_layers else shape.layers, "pp", pp),
         ("key-value heads", shape.kv_heads, "tp × cp", tp * cp),
+        ("DeltaNet's key heads", shape.delta_net.key_heads if shape.delta_net else 0, "tp × cp", tp * cp),
         ("feed-forward width", math.gcd(shape.mlp, shape.expert_mlp, shape.shared_mlp), "tp", tp),
         ("hidden size", shape.hidden, "fsdp", layout.fsdp),
         ("experts", shape.experts, "ep", ep),

@@ -20,9 +20,10 @@ class WeightCounts(NamedTuple):
 def layer_weights(job: Job, layout: Layout, routed: bool) -> WeightCounts:
     shape, tp = job.shape, layout.tp
     expert = sum(matrix.share(tp).size for matrix in shape.feed_forward(shape.expert_mlp))
-    own = shape.own_weights // (shape.layers * tp)
+    own = (shape.further_weights - shape.own_unsplit) // (shape.layers * tp)
     matrices = sum(matrix.share(tp).size for matrix in shape.matrices(routed)) + own
-    return WeightCounts(matrices, routed * expert * shape.experts // layout.ep, shape.vectors(tp))
+    vectors = shape.vectors(tp) + shape.own_unsplit // shape.layers
+    return WeightCounts(matrices, routed * expert * shape.experts // layout.ep, vectors)
 
 
 def stage_weights(job: Job, layout: Layout, stage: Stage) -> WeightCounts:
@@ -107,8 +108,12 @@ def jax_memory(job: Job, layout: Layout, stage: Stage, platform: str) -> dict[st
     saved = sum(count * jax_saved(job, layout, routed, width) for routed, count in stage.kinds)
     layer = max(sum(layer_weights(job, layout, routed)) for routed, _ in stage.kinds)
     in_layer = max(_jax_backward(job, layout, routed, width) for routed, _ in stage.kinds)
+    in_layer += shape.own_working * max(_stock_saved(job, layout, "none", routed, width) for routed, _ in stage.kinds)
+    if shape.delta_net:  # Its recurrence is in float32.
+        in_layer += 4 * shape.delta_net.mixing_elements * share.tokens / layout.tp
     # Where layers differ in a pattern, one turn of the loop takes the saved values of the whole pattern from the stack.
-    if (period := math.lcm(len(shape.window_pattern), shape.experts_every)) > 1:
+    patterns = shape.window_pattern, shape.rope_pattern, shape.delta_pattern
+    if (period := math.lcm(*map(len, patterns), shape.experts_every)) > 1:
         in_layer += saved * min(period / shape.layers, 1)
     # The loss has a chunk of logits and their gradient. It ends before the layers' gradients take up their room.
     logits = min(share.tokens, most_loss_tokens(share.vocab, platform)) * share.vocab
@@ -127,11 +132,16 @@ def jax_memory(job: Job, layout: Layout, stage: Stage, platform: str) -> dict[st
 
 def jax_saved(job: Job, layout: Layout, routed: bool, width: int) -> float:
     """Return the bytes that one layer saves of one micro-batch for the backward pass, as the core's `saving` says."""
+    factor = job.shape.own_saved[("none", "selective", "full").index(layout.recompute)]
+    return factor * _stock_saved(job, layout, layout.recompute, routed, width)
+
+
+def _stock_saved(job: Job, layout: Layout, recompute: str, routed: bool, width: int) -> float:
     shape, tokens = job.shape, share_of(job, layout).tokens
-    if layout.recompute == "full":
+    if recompute == "full":
         return width * tokens * shape.hidden
     dense, experts, _ = _jax_wide_elements(job, layout, routed)
-    saves_operands = layout.recompute == "none"
+    saves_operands = recompute == "none"
     wide = (1 + shape.gated) * (dense + experts) + saves_operands * dense
     return width * (_jax_narrow_elements(job, layout, saves_operands) + wide) + routed * 4 * tokens * shape.experts
 
@@ -151,6 +161,10 @@ def _jax_narrow_elements(job: Job, layout: Layout, saves_operands: bool) -> floa
     count = (2 + (shape.norm_placement != "pre")) * shape.hidden + shape.qkv_width / tp
     if shape.latent:
         count += shape.latent.query_rank + shape.latent.key_value_rank + shape.latent.rope_size
+    count += shape.attention_gate * shape.out_width / tp
+    if delta := shape.delta_net:  # Layers that differ are averaged.
+        projections = 2 * delta.key_width + 6 * delta.value_width - shape.qkv_width
+        count += projections / tp * shape.delta_layers / shape.layers
     if saves_operands:
         count += 2 * shape.hidden * (shape.norm_placement in ("pre", "sandwich")) + shape.out_width / tp
         count += shape.qk_norm * (shape.heads + shape.kv_heads) * shape.head_size / tp

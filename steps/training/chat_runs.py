@@ -7,7 +7,7 @@ from typing import Any
 from executor import ExecutorStep, InputError, InputName, unwrap_versioned_value
 from steps.config.loop_settings import EvalConfig
 from steps.config.mixture import Mixture, Portion
-from steps.config.model.settings import ModelConfig, own_block_sizes
+from steps.config.model.settings import ModelConfig, own_measures
 from steps.data.tokens.tokenize import TokenizeConfig
 from steps.formats.tokens.run_conversations import trained_tokens
 from steps.training.config import TrainConfig
@@ -18,7 +18,7 @@ def training_version(config: TrainConfig) -> int:
     if not isinstance(model := config.model, ModelConfig) or not declares_conversations(config.data):
         return 1
     is_corrected = model.num_experts or not model.mask_documents
-    return 2 if is_corrected or (model.has_own_block and own_block_sizes(model).averages_tokens) else 1
+    return 2 if is_corrected or own_measures(model).averages_tokens else 1
 
 
 def scoring_version(model: ModelConfig, sets: Iterable[Any]) -> int:

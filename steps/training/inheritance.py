@@ -9,8 +9,9 @@ from executor.identity.comparison import same_identity
 from infra.errors import require_int, require_type
 from steps.config.branch import Branch
 from steps.config.mixture import Mixture
-from steps.config.model.settings import ModelConfig, block_methods, own_block_sizes
+from steps.config.model.settings import ModelConfig, declaring_methods, own_measures
 from steps.config.model.structure import changeable_fields, differences_in_structure
+from steps.config.optimizer import OptimizerConfig, rules_of
 from steps.training.config import TrainConfig
 from steps.training.given_runs import config_of
 
@@ -24,13 +25,13 @@ def fit_branch(branch: Branch, config: TrainConfig) -> Branch:
     changeable = "rope_theta", "rope_scaling", "local_rope_theta", *changeable_fields(config.model)
     if differing := differences_in_structure(config.model, parent.model, *changeable):
         raise InputError(f"a branch has the model of its parent, {branch.run.name}; set {', '.join(differing)}")
-    if block_methods(config.model) != block_methods(parent.model):
+    if declaring_methods(type(config.model)) != declaring_methods(type(parent.model)):
         raise InputError(
             f"a branch has the block of its parent, {branch.run.name}; "
             f"make its model a {type(parent.model).__name__}, not a {type(config.model).__name__}"
         )
     models = config.model, parent.model
-    if config.model.has_own_block and models[0] != models[1] and len({own_block_sizes(m).kinds for m in models}) > 1:
+    if models[0] != models[1] and len({own_measures(each).kinds for each in models}) > 1:
         raise InputError(
             f"a branch has the block of its parent, {branch.run.name}, and its settings give another class or other "
             "weights; keep the parent's"
@@ -39,7 +40,7 @@ def fit_branch(branch: Branch, config: TrainConfig) -> Branch:
         raise InputError("a branch starts from its parent's weights; drop initial_weights")
     if branch.weights_only:
         return branch
-    if type(config.optimizer) is not type(parent.optimizer):
+    if _kinds_of(config.optimizer) != _kinds_of(parent.optimizer):
         raise InputError(f"another optimizer cannot take over the state of {branch.run.name}; pass weights_only=True")
     ours, theirs = config.trainer, parent.trainer
     shared = {
@@ -54,6 +55,14 @@ def fit_branch(branch: Branch, config: TrainConfig) -> Branch:
     )
     read = (*_read_before(config, parent, branch.step),)
     return dataclasses.replace(branch, parts=parts, tokens=tokens, flops=flops, warnings=warnings, read_before=read)
+
+
+def _kinds_of(optimizer: OptimizerConfig) -> object:
+    """Return all that decides the shape of an optimizer's state."""
+    require_type("optimizer", optimizer, OptimizerConfig)
+    optimizer.check_config()
+    groups = {label: (group.patterns, group.role_names, type(group.rule)) for label, group in optimizer.groups.items()}
+    return type(optimizer), groups
 
 
 def _read_before(config: TrainConfig, parent: TrainConfig, step: int) -> Iterator[tuple[str, int | None]]:
@@ -77,5 +86,19 @@ def _discontinuities(config: TrainConfig, parent: TrainConfig, step: int) -> Ite
     before, after = (each.optimizer.learning_rate_at(step, each.steps) for each in (parent, config))
     if not math.isclose(before, after, rel_tol=0.01):
         yield f"the learning rate jumps from {before:.3g} to {after:.3g} at step {step:,}, where it leaves its parent"
+    for name in sorted({name for name, _ in _unsteady(parent, step) ^ _unsteady(config, step)}):
+        yield f"{name} may jump at step {step:,}, where it leaves its parent"
     if len({(each.seed, each.overlap, each.model.max_seq_len) for each in (parent, config)}) > 1:
         yield "a new seed, overlap or max_seq_len shuffles the data anew, so it may repeat text that its parent read"
+
+
+def _unsteady(config: TrainConfig, step: int) -> set[tuple[str, object]]:
+    """Return each group's factor, and each ramp's place at `step`."""
+    groups = config.optimizer.groups
+    found: set[tuple[str, object]] = {(f"the rate of {label}", group.rate_factor) for label, group in groups.items()}
+    for number, rule in enumerate(rules_of(config.optimizer)):
+        for name, ramp in rule.ramps.items():
+            first, last = ramp.span(config.steps)
+            done = round(min(max((step - first) / (last - first), 0), 1), 2)
+            found.add((name, (number, done, ramp.start if done < 1 else None, ramp.end if done else None)))
+    return found

@@ -10,6 +10,7 @@ from infra.storage import store_for
 from infra.units import format_bytes, format_hours, format_seconds
 from steps.config.branch import Branch
 from steps.config.mixture import Portion, folder_of
+from steps.config.model.settings import own_measures
 from steps.config.optimizer import OptimizerConfig
 from steps.config.resolved_run import ResolvedRun
 from steps.formats.checkpoint_files import check_location
@@ -24,8 +25,10 @@ from steps.planner import Estimate
 from steps.planner.hardware import GIB
 from steps.planner.run_layout import describe_layout, hardware_for, training_layout, try_layouts
 from steps.training.checks.declared_inputs import DeclaredInputs
+from steps.training.checks.earlier_runs import check_earlier_output
 from steps.training.checks.encodings import check_encodings
 from steps.training.checks.useless_settings import useless_settings, why_router_is_untrained
+from steps.training.checks.weight_groups import check_groups, describe_groups
 from steps.training.compiling import compile_elsewhere, summarise_compiled
 from steps.training.config import TrainConfig, resolve
 
@@ -60,7 +63,7 @@ def check_inputs(run: ResolvedRun, declared: DeclaredInputs) -> None:
     Only a run that is about to train is checked, so a finished one stays usable whatever its settings.
     """
     model = run.update.model
-    problem = declared.leak or why_router_is_untrained(model)
+    problem = declared.leak or why_router_is_untrained(model) or own_measures(model).problem
     if problem := problem or next(iter(check_encodings(run, declared).errors), None):
         raise InputError(problem)
     check_location(run.folder)
@@ -80,7 +83,8 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
     sources, padding, warnings = _describe_sources(run)
     encodings = check_encodings(run, declared)
     warnings += [*useless_settings(run.update, run.start.branch), *encodings.errors, *encodings.warnings]
-    warnings += filter(None, [declared.leak])
+    warnings += filter(None, [declared.leak, own_measures(run.update.model).problem])
+    check_groups(run.update.model, run.update.optimizer)
     result = _stored_result(run) if run.update.loss_scale else None
     if result and SKIPPED not in result.metrics and result.outcome == "diverged":  # Its record says that it succeeded.
         warnings.append("it has diverged, or has skipped too many steps to count as trained")
@@ -93,6 +97,7 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
         "training": figures | {"tokens": figures["tokens"] - padding},
         "estimate": _summarise_estimate(estimate),
         "sources": sources,
+        **describe_groups(run.update.model, run.update.optimizer),
         "warnings": warnings,
     }
     if branch := run.start.branch:
@@ -123,14 +128,6 @@ def compile_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
 def _carries_on_despite(_: TrainConfig, fields: Collection[str]) -> bool:
     """A run whose evaluation has changed is scored again, and not trained again."""
     return only_touch_evaluation(fields)
-
-
-def check_earlier_output(run: ResolvedRun) -> str | None:
-    """A cache that is given by its path shows only now that it holds conversations, so the run kept its version."""
-    model = run.update.model
-    if (model.num_experts or not model.mask_documents) and trains_on_conversations(run.data.mixture):
-        return "its padding counted, or its conversations saw each other"
-    return None
 
 
 def advise(run: ResolvedRun, changed: Collection[str], earlier: str) -> list[str] | None:

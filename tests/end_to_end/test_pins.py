@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from steps.core.layers import Attention, Block, LatentAttention, Mlp, Moe, Norm
-from steps.core.model.transformer import Weights
+from steps.core.model.parts import Weights
 from steps.core.update.optimizer_step import LossScale, TrainState
 from tests.support import interface
 from tests.support.project import ROOT

@@ -62,7 +62,7 @@ def test_both_arms_of_the_main_job_can_be_exported(shared, family):
 @pytest.mark.parametrize(
     ("model", "option"),
     [
-        (replace(DENSE, rope_fraction=0.5), "rope_fraction"),
+        (replace(DENSE, logit_cap=30.0), "logit_cap"),
         (replace(DENSE, activation="squared_relu"), "activation"),
         (replace(DENSE, norm_placement="post"), "norm_placement"),
         (replace(MOE, routed_scale=2.0), "routed_scale"),

@@ -22,7 +22,7 @@ from steps.formats.tokens.token_reader import TokenCache
 from steps.recipes.idle_keys import IDLE_NAMES
 from steps.recipes.known_keys import HONOURED, UNSUPPORTED
 from steps.recipes.recipe import Recipe
-from steps.training.config import length_of, update_rule_of
+from steps.training.config import length_of
 from tests.support.corpus import write_tokenizer
 from tests.support.project import output
 from tests.support.shared_data import shared_file
@@ -450,7 +450,7 @@ def test_random_ramps_and_weight_decays_are_megatrons(small, megatron):
     from megatron.core.num_microbatches_calculator import RampupBatchsizeNumMicroBatchesCalculator as Calculator
     from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-    from steps.core.update.optimizer_step import optimizer_at
+    from steps.core.update.optimizers import settings_at
     from tests.support.training import tiny_config
 
     rng = random.Random(0)
@@ -482,7 +482,7 @@ def test_random_ramps_and_weight_decays_are_megatrons(small, megatron):
             size = sizes.get_current_global_batch_size()
             assert length_of(config).sequences_between(step - 1, step) == size
             assert config.optimizer.learning_rate_at(step, config.steps) == pytest.approx(groups[0]["lr"])
-            assert float(optimizer_at(step, update_rule_of(config)).weight_decay) == pytest.approx(
+            assert float(settings_at(step, config.optimizer, length_of(config)).weight_decay) == pytest.approx(
                 groups[0]["weight_decay"], rel=1e-5
             )
             assert read + size <= samples or read <= min(samples, ramp[2])

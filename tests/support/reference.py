@@ -24,13 +24,30 @@ def assert_close(found, expected, tolerance=1e-5):
         np.testing.assert_allclose(one, other, rtol=0, atol=limit, err_msg=jax.tree_util.keystr(path))
 
 
-def attention(query, key, value, segments, window=None):
+def attention(query, key, value, segments, window=None, cap=None):
     key, value = (jnp.repeat(x, query.shape[2] // key.shape[2], axis=2) for x in (key, value))
     allowed = (segments[:, :, None] == segments[:, None, :]) & np.tri(query.shape[1], dtype=bool)[None]
     if window:
         allowed &= ~np.tri(query.shape[1], k=-window, dtype=bool)[None]
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / np.sqrt(query.shape[-1])
+    scores = cap * jnp.tanh(scores / cap) if cap else scores
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(allowed[:, None], scores, -jnp.inf)), value)
+
+
+@jax.numpy_rank_promotion("allow")
+def delta_rule(query, key, value, log_decay, strength, starts, state):
+    """One token at a time."""
+
+    def advance(state, token):
+        query, key, value, log_decay, strength, start = token
+        state = state * (jnp.exp(log_decay) * ~start[:, None])[..., None, None]
+        update = strength[..., None] * (value - jnp.einsum("bhkv,bhk->bhv", state, key))
+        state += key[..., None] * update[..., None, :]
+        return state, jnp.einsum("bhkv,bhk->bhv", state, query)
+
+    by_token = [jnp.swapaxes(each, 0, 1) for each in (query, key, value, log_decay, strength, starts)]
+    state, results = jax.lax.scan(advance, state, by_token)
+    return results.swapaxes(0, 1), state
 
 
 def experts(x, chosen, weights, stacks):

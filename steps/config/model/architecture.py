@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from infra import IdentityConfig, InputError, added_field
 from infra.errors import require_int
+from steps.config.model.delta_net import DeltaNet
 
 
 class Matrix(NamedTuple):
@@ -36,8 +37,12 @@ def is_routed(layer: int, dense_layers: int, experts_every: int) -> bool:
     return layer >= dense_layers and (layer + 1) % experts_every == 0
 
 
+def letter_of(layer: int, pattern: str) -> str:
+    return pattern[layer % len(pattern)]
+
+
 def is_local(layer: int, window_pattern: str) -> bool:
-    return window_pattern[layer % len(window_pattern)] == "L"
+    return letter_of(layer, window_pattern) == "L"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,9 +78,19 @@ class Architecture(IdentityConfig):
     output_bias: bool = added_field(False)
     learned_positions: int = added_field(0)
     relative_frequencies: int = added_field(0)
+    attention_gate: bool = added_field(False)
+    shared_expert_gate: bool = added_field(False)
+    rope_pattern: str = added_field("R")
+    delta_net: DeltaNet | None = added_field(None)
+    delta_pattern: str = added_field("D")
     # What a user's own blocks have beyond the stock ones, over all layers. Either may be negative.
     own_weights: int = added_field(0)
     own_flops: int = added_field(0)
+    own_unsplit: int = added_field(0)  # Those of `own_weights` that FSDP does not split.
+    # How many times as much as the stock blocks they save for the backward pass with no, selective and full
+    # recomputation, and how much more that pass works on, in units of what one stock layer saves.
+    own_saved: tuple[float, float, float] = added_field((1.0, 1.0, 1.0))
+    own_working: float = added_field(0.0)
 
     @property
     def value_size(self) -> int:
@@ -92,11 +107,10 @@ class Architecture(IdentityConfig):
     @cached_property
     def attention(self) -> list[Matrix]:
         out = Matrix(self.out_width, self.hidden, "inputs")
-        if self.relative_frequencies:
-            positions = Matrix(self.relative_frequencies, self.heads * self.head_size, "outputs")
-            return [Matrix(self.hidden, self.qkv_width, "outputs"), positions, out]
         if not (latent := self.latent):
-            return [Matrix(self.hidden, self.qkv_width, "outputs"), out]
+            inputs = Matrix(self.hidden, self.qkv_width + self.attention_gate * self.out_width, "outputs")
+            positions = Matrix(self.relative_frequencies, self.heads * self.head_size, "outputs")
+            return [inputs, positions, out] if self.relative_frequencies else [inputs, out]
         query_down = [Matrix(self.hidden, latent.query_rank, None)] if latent.query_rank else []
         return [
             *query_down,
@@ -117,14 +131,15 @@ class Architecture(IdentityConfig):
 
     def matrices(self, routed: bool) -> list[Matrix]:
         """List the matrices of a layer that every token passes through, which excludes the routed experts."""
-        router = [Matrix(self.hidden, self.experts, None)] if routed else []
+        router = [Matrix(self.hidden, self.experts + self.shared_expert_gate, None)] if routed else []
         return [*self.attention, *router, *self.feed_forward(self.shared_mlp if routed else self.mlp)]
 
     def vectors(self, tp: int = 1) -> int:
         """Count the elements of a layer's gains, and of its attention's biases."""
-        count = (4 if self.norm_placement == "sandwich" else 2) * self._norm_size
-        if self.latent:
-            count += self.latent.query_rank + self.latent.key_value_rank
+        return (4 if self.norm_placement == "sandwich" else 2) * self._norm_size + self._attention_vectors(tp)
+
+    def _attention_vectors(self, tp: int = 1) -> int:
+        count = self.latent.query_rank + self.latent.key_value_rank if self.latent else 0
         if self.qk_norm:
             count += ((self.heads + self.kv_heads) // tp if self.qk_norm_across_heads else 2) * self.head_size
         if self.qkv_bias or self.bias:
@@ -140,7 +155,25 @@ class Architecture(IdentityConfig):
     def keys_in_reach(self, seq_len: int) -> list[int]:
         """Return, for each layer, the most keys that one query can see."""
         local = min(self.window or seq_len, seq_len)
-        return [local if is_local(layer, self.window_pattern) else seq_len for layer in range(self.layers)]
+        reaches = [local if is_local(layer, self.window_pattern) else seq_len for layer in range(self.layers)]
+        return [0 if self._is_delta(layer) else reach for layer, reach in enumerate(reaches)]
+
+    @cached_property
+    def delta_layers(self) -> int:
+        return sum(map(self._is_delta, range(self.layers)))
+
+    @property
+    def further_weights(self) -> int:
+        """Count the weights beyond those of a model whose layers are all stock layers with attention."""
+        if not (delta := self.delta_net):
+            return self.own_weights
+        vectors = delta.other_weights - self._attention_vectors()
+        return self.own_weights + self.delta_layers * (self._further_matrices(delta) + vectors)
+
+    def further_flops(self, seq_len: int) -> int:
+        if not (delta := self.delta_net):
+            return self.own_flops
+        return self.own_flops + self.delta_layers * (2 * self._further_matrices(delta) + delta.mixing_flops(seq_len))
 
     def weights(self, experts: int) -> int:
         """Count the elements of all layers' matrices, with `experts` experts in each routed layer."""
@@ -157,13 +190,14 @@ class Architecture(IdentityConfig):
         tables = ((2 - self.tied) * self.vocab_size + self.learned_positions) * self.hidden
         outer = (self.embedding_norm + (self.norm_placement != "post")) * self._norm_size
         outer += self.output_bias * self.vocab_size
-        return self.weights(self.experts) + vectors + tables + outer + self.own_weights
+        return self.weights(self.experts) + vectors + tables + outer + self.further_weights
 
     def flops_per_token(self, seq_len: int) -> int:
         """Return the forward FLOPs per token, with attention over the whole sequence or the whole window."""
         products = self.head_size * (2 if self.relative_frequencies else 1) + self.value_size
         attention = sum(self.keys_in_reach(seq_len)) * self.heads * (2 * products + 3)
-        return 2 * (self.weights(self.experts_per_token) + self.hidden * self.vocab_size) + attention + self.own_flops
+        matrices = self.weights(self.experts_per_token) + self.hidden * self.vocab_size
+        return 2 * matrices + attention + self.further_flops(seq_len)
 
     def check_config(self) -> None:
         for field in fields(self):
@@ -173,6 +207,12 @@ class Architecture(IdentityConfig):
             raise InputError(f"heads ({self.heads}) must be a multiple of key-value heads ({self.kv_heads})")
         if self.experts_per_token > self.experts:
             raise InputError(f"a token cannot use {self.experts_per_token} of {self.experts} experts")
+
+    def _is_delta(self, layer: int) -> bool:
+        return self.delta_net is not None and letter_of(layer, self.delta_pattern) == "D"
+
+    def _further_matrices(self, delta: DeltaNet) -> int:
+        return delta.matrix_weights(self.hidden) - sum(matrix.size for matrix in self.attention)
 
     @property
     def _norm_size(self) -> int:

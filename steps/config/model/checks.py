@@ -4,7 +4,8 @@ from typing import Any
 
 from infra import InputError
 from infra.errors import require_choice, require_int, require_number, require_type
-from steps.config.model.architecture import Latent, is_local, is_routed
+from steps.config.model.architecture import Latent, is_routed
+from steps.config.model.delta_net import DeltaNet
 from steps.config.model.positions import RelativePositions, check_scaling
 
 GATED_ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh")
@@ -13,7 +14,7 @@ _ACTIVATIONS = (*GATED_ACTIVATIONS, "gelu", "gelu_tanh", "relu", "squared_relu")
 _SIZES = "vocab_size hidden_dim intermediate_dim num_layers num_heads max_seq_len experts_every num_expert_groups"
 _OPTIONAL_SIZES = "num_kv_heads head_dim sliding_window learned_positions expert_intermediate_dim"
 _SWITCHES = """qkv_bias qk_norm tie_embeddings mask_documents embedding_norm bias unit_scale output_bias
-    zero_centered_gains qk_norm_across_heads renormalize_routing"""
+    zero_centered_gains qk_norm_across_heads renormalize_routing parallel_residual attention_gate shared_expert_gate"""
 # Each of these fields does something only if the field before it is set.
 _DEPENDENT = {
     "num_experts": """expert_intermediate_dim num_dense_layers experts_every router_scores routed_scale
@@ -21,12 +22,23 @@ _DEPENDENT = {
     "bias": "output_bias",
     "sliding_window": "window_pattern local_rope_theta",
     "qk_norm": "qk_norm_across_heads",
+    "shared_expert_intermediate_dim": "shared_expert_gate",
+    "delta_net": "delta_pattern",
 }
 # None of these fields does anything if the field before it is set.
 _EXCLUDED = {
-    "learned_positions": "relative_positions latent_attention rope_theta rope_scaling local_rope_theta rope_fraction",
-    "relative_positions": "latent_attention local_rope_theta rope_fraction",
-    "latent_attention": "qk_norm qkv_bias bias rope_fraction",
+    "learned_positions": """relative_positions latent_attention rope_theta rope_scaling local_rope_theta rope_fraction
+        rope_pattern""",
+    "relative_positions": "latent_attention local_rope_theta rope_fraction rope_pattern",
+    "latent_attention": "qk_norm qkv_bias bias rope_fraction rope_pattern attention_gate",
+    "parallel_residual": "residual_alpha",
+    "unit_scale": "delta_net",
+}
+# For each pattern: its two letters, an example, and the option that the first letter gives a layer.
+_PATTERNS = {
+    "window_pattern": ("LG", "LLLG", "the window; drop it and sliding_window"),
+    "rope_pattern": ("RN", "RRRN", "RoPE; drop it, and set rope_fraction=0"),
+    "delta_pattern": ("DA", "DDDA", "DeltaNet; drop it and delta_net"),
 }
 
 
@@ -41,6 +53,7 @@ def check_model(model: Any, defaults: dict[str, Any]) -> None:
             if getattr(model, other) and getattr(model, name) != defaults[name]:
                 raise InputError(f"{name} does not go with {other}; drop one of them")
     _check_attention(model)
+    _check_patterns(model)
     _check_experts(model)
     _check_unit_scale(model)
 
@@ -59,7 +72,8 @@ def _check_values(model: Any) -> None:
         require_number(name, getattr(model, name))
     for name in ("embedding_scale", "routed_scale"):
         require_number(name, getattr(model, name), low=1e-9)
-    for name, low in (("attention_scale", 1e-9), ("local_rope_theta", 1), ("balance_bias_rate", 0)):
+    lowest = {"local_rope_theta": 1, "balance_bias_rate": 0}
+    for name, low in (dict.fromkeys(["attention_scale", "attention_cap", "logit_cap"], 1e-9) | lowest).items():
         if getattr(model, name) is not None:
             require_number(name, getattr(model, name), low=low)
     require_number("rope_theta", model.rope_theta, low=1)
@@ -78,6 +92,11 @@ def _check_values(model: Any) -> None:
     if model.relative_positions is not None:
         require_type("relative_positions", model.relative_positions, RelativePositions)
         model.relative_positions.check_config()
+    if model.delta_net is not None:
+        require_type("delta_net", model.delta_net, DeltaNet)
+        model.delta_net.check_config()
+    if model.parallel_residual and model.norm_placement == "post":
+        raise InputError('parallel_residual has one residual sum, and "post" norms two; choose another norm_placement')
 
 
 def _check_attention(model: Any) -> None:
@@ -101,10 +120,14 @@ def _check_attention(model: Any) -> None:
             f"{model.learned_positions:,} learned_positions are too few for a max_seq_len of {model.max_seq_len:,}; "
             "lower that"
         )
-    if not isinstance(pattern := model.window_pattern, str) or not pattern or set(pattern) - {"L", "G"}:
-        raise InputError(f'window_pattern has an L or a G for each layer, as in "LLLG", not {pattern!r}')
-    if not any(is_local(layer, pattern) for layer in range(model.num_layers)):
-        raise InputError(f"window_pattern={pattern!r} gives no layer the window; drop it and sliding_window")
+
+
+def _check_patterns(model: Any) -> None:
+    for name, (letters, example, option) in _PATTERNS.items():
+        if not isinstance(pattern := getattr(model, name), str) or not pattern or set(pattern) - set(letters):
+            raise InputError(f'{name} has {" or ".join(letters)} for each layer, as in "{example}", not {pattern!r}')
+        if letters[0] not in pattern[: model.num_layers]:
+            raise InputError(f"{name}={pattern!r} gives no layer {option}")
 
 
 def _check_experts(model: Any) -> None:

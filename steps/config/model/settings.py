@@ -2,12 +2,14 @@
 
 import functools
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 from infra import IdentityConfig, InputError, added_field
 from infra.fields import ADDED
-from steps.config.model.architecture import Architecture, Latent, is_local, is_routed
+from steps.config.model.architecture import Architecture, Latent, is_local, is_routed, letter_of
 from steps.config.model.checks import GATED_ACTIVATIONS, check_model
+from steps.config.model.delta_net import DeltaNet
+from steps.config.model.measures import Measures
 from steps.config.model.positions import LinearScaling, Llama3Scaling, RelativePositions, RopeScaling, YarnScaling
 
 
@@ -50,6 +52,8 @@ class ModelConfig(IdentityConfig):
     zero_centered_gains: bool = added_field(False)  # Each gain is stored as its difference from 1.
     embedding_scale: float = added_field(1.0)
     dropout: float = added_field(0.0)  # It applies to the embeddings and to the output of each residual branch.
+    parallel_residual: bool = added_field(False)  # Attention and the FFN both read the layer's input.
+    logit_cap: float | None = added_field(None)  # If set, a logit x becomes cap · tanh(x / cap).
 
     attention_dropout: float = added_field(0.0)  # On attention's weights. No fused kernel has this, so it is slow.
     sliding_window: int | None = added_field(None)  # How many tokens a query sees, counting its own.
@@ -60,6 +64,11 @@ class ModelConfig(IdentityConfig):
     latent_attention: Latent | None = added_field(None)
     qk_norm_across_heads: bool = added_field(False)  # `qk_norm` takes all heads together, and not each by itself.
     attention_scale: float | None = added_field(None)  # The factor on attention's scores; 1/√head size by default.
+    attention_cap: float | None = added_field(None)  # If set, a score x becomes cap · tanh(x / cap).
+    attention_gate: bool = added_field(False)  # A sigmoid of a projection of the input multiplies the heads' results.
+    rope_pattern: str = added_field("R")  # It repeats over the layers: "R" has RoPE, and "N" has no positions.
+    delta_net: DeltaNet | None = added_field(None)  # If set, this replaces attention.
+    delta_pattern: str = added_field("D")  # It repeats over the layers: "D" has `delta_net`, and "A" has attention.
 
     num_experts: int = 0
     num_experts_per_token: int = 2
@@ -76,6 +85,11 @@ class ModelConfig(IdentityConfig):
     balance_bias_rate: float | None = added_field(None)
     num_expert_groups: int = added_field(1)
     num_groups_per_token: int = added_field(1)  # A token's experts come from this many of the groups.
+    shared_expert_gate: bool = added_field(False)  # A sigmoid of one projection of the input multiplies its output.
+
+    # A subclass sets these if its parts are meant to let a token see what a run would otherwise refuse.
+    sees_later_tokens: ClassVar[bool] = False
+    sees_other_documents: ClassVar[bool] = False
 
     @property
     def kv_heads(self) -> int:
@@ -120,7 +134,8 @@ class ModelConfig(IdentityConfig):
 
     @property
     def has_own_block(self) -> bool:
-        return block_methods(self) != (ModelConfig.declare_block, ModelConfig.declare_layer)
+        """Whether any part of the model, a block or one of its ends, is a user's own."""
+        return declaring_methods(type(self)) != declaring_methods(ModelConfig)
 
     def steps_for(self, flops: float, batch_size: int) -> int:
         """How many training steps a compute budget buys."""
@@ -133,12 +148,16 @@ class ModelConfig(IdentityConfig):
         """Return the settings of one layer, as those of a model whose layers are all like it."""
         changes: dict[str, Any] = {"num_dense_layers": 0, "experts_every": 1, "window_pattern": "L"}
         if not is_routed(layer, self.num_dense_layers, self.experts_every):
-            changes |= {"num_experts": 0, "shared_expert_intermediate_dim": 0}
+            changes |= {"num_experts": 0, "shared_expert_intermediate_dim": 0, "shared_expert_gate": False}
+        if letter_of(layer, self.rope_pattern) == "N":
+            changes["rope_fraction"] = 0.0
+        if letter_of(layer, self.delta_pattern) == "A":
+            changes["delta_net"] = None
         if not is_local(layer, self.window_pattern):
             changes["sliding_window"] = None
         elif self.local_rope_theta:
             changes |= {"rope_theta": self.local_rope_theta, "rope_scaling": None}
-        changes["local_rope_theta"] = None
+        changes |= {"local_rope_theta": None, "rope_pattern": "R", "delta_pattern": "D"}
         changes = {name: value for name, value in changes.items() if getattr(self, name) != value}
         return replace(self, **changes) if changes else self
 
@@ -152,6 +171,14 @@ class ModelConfig(IdentityConfig):
         Both are called on the result of `at_layer`.
         """
         return self.declare_block()
+
+    def declare_embedding(self) -> Any:
+        """Override this to return what turns tokens into the first layer's input, written like `Embedding`."""
+        return None
+
+    def declare_head(self) -> Any:
+        """Override this to return what turns the last layer's output into logits, written like `Head`."""
+        return None
 
     def check_config(self) -> None:
         cls: type = type(self)
@@ -183,26 +210,20 @@ def training_flops(model: ModelConfig, tokens: int) -> int:
     return 3 * model.flops_per_token * tokens
 
 
-class OwnBlockSizes(NamedTuple):
-    """What a model's own blocks have beyond the stock ones."""
+def measures_of(model: ModelConfig) -> Measures:
+    """Trace a model, unless that was done before. This is the one import that points upwards."""
+    from steps.training.own_code.measuring import measure_once
 
-    weights: int
-    flops: int
-    uncounted: str | None  # If the FLOPs are only a guess from the weights, this says why.
-    kinds: str  # A digest of each layer's classes, and of the names and shapes of its weights.
-    unused: list[str]  # The weights that the blocks never read.
-    averages_tokens: bool = False  # Whether they report a mean over tokens, from which padding is left out.
+    return measure_once(model)
 
 
-def own_block_sizes(model: ModelConfig) -> OwnBlockSizes:
-    """Measure a model's own blocks. This is the one import that points upwards, since only tracing can count them."""
-    from steps.training.own_code.measuring import measure_own_blocks
-
-    return measure_own_blocks(model)
+def own_measures(model: ModelConfig) -> Measures:
+    """Measure a model's own parts. A stock model is not traced."""
+    return measures_of(model) if model.has_own_block else Measures()
 
 
-def block_methods(model: ModelConfig) -> tuple[object, object]:
-    return type(model).declare_block, type(model).declare_layer
+def declaring_methods(cls: type[ModelConfig]) -> tuple[object, ...]:
+    return cls.declare_block, cls.declare_layer, cls.declare_embedding, cls.declare_head
 
 
 def states_flops(model: ModelConfig) -> bool:
@@ -210,14 +231,14 @@ def states_flops(model: ModelConfig) -> bool:
 
 
 def why_flops_are_unknown(model: ModelConfig) -> str | None:
-    if not model.has_own_block or states_flops(model) or not (reason := own_block_sizes(model).uncounted):
+    if states_flops(model) or not (reason := own_measures(model).uncounted):
         return None
     name = type(model).__name__
     return f"the FLOPs of {name} cannot be counted, since {reason}; state them in a property flops_per_token"
 
 
 def architecture_of(model: ModelConfig) -> Architecture:
-    own = own_block_sizes(model) if model.has_own_block else OwnBlockSizes(0, 0, None, "", [])
+    own = own_measures(model)
     has_experts = model.num_experts > 0
     return Architecture(
         vocab_size=model.vocab_size,
@@ -249,8 +270,16 @@ def architecture_of(model: ModelConfig) -> Architecture:
         output_bias=model.bias and model.output_bias,
         learned_positions=model.learned_positions or 0,
         relative_frequencies=model.relative_positions.frequencies if model.relative_positions else 0,
-        own_weights=own.weights,
-        own_flops=own.flops,
+        attention_gate=model.attention_gate,
+        shared_expert_gate=model.shared_expert_gate,
+        rope_pattern=model.rope_pattern,
+        delta_net=model.delta_net,
+        delta_pattern=model.delta_pattern,
+        own_weights=own.further_weights,
+        own_flops=own.further_flops,
+        own_unsplit=own.unsplit_weights,
+        own_saved=(own.saved[0], own.saved[1], own.saved[2]),
+        own_working=own.working,
     )
 
 
@@ -261,5 +290,6 @@ def model_from_json(values: dict[str, Any]) -> ModelConfig:
         "rope_scaling": scaling,
         "relative_positions": RelativePositions,
         "latent_attention": Latent,
+        "delta_net": DeltaNet,
     }
     return ModelConfig(**values | {name: cls(**values[name]) for name, cls in parts.items() if values.get(name)})

@@ -19,6 +19,8 @@ _LAYER_PATTERNS = {
     "window_pattern": "sliding_window",
     "num_dense_layers": "num_experts",
     "experts_every": "num_experts",
+    "rope_pattern": "rope_fraction",
+    "delta_pattern": "delta_net",
 }
 _SHOWN_AS_GIVEN = (*_LAYER_PATTERNS, "balance_bias_rate", "attention_scale", "embedding_scale")
 

@@ -5,7 +5,9 @@ from typing import Any, Self
 import equinox as eqx
 
 from steps.config.model.settings import ModelConfig
-from steps.core.blocks.context import Context, Routing
+from steps.core.blocks.channels.reports import Routing
+from steps.core.blocks.context import Context
+from steps.core.blocks.delta_net import GatedDeltaNet
 from steps.core.blocks.feed_forward import Mlp, Moe
 from steps.core.blocks.latent_attention import LatentAttention
 from steps.core.blocks.primitives import Hidden, Norm
@@ -18,7 +20,7 @@ class Block(eqx.Module):
     """One layer of the model. `block(x, context)` returns the new `x`, and the feed-forward layer's `Routing`."""
 
     attention_norm: Norm
-    attention: Attention | LatentAttention
+    attention: Attention | LatentAttention | GatedDeltaNet
     feed_forward_norm: Norm
     feed_forward: Mlp | Moe
     # Only a block with norms on both sides of each branch has these.
@@ -29,9 +31,10 @@ class Block(eqx.Module):
     def declare(cls, config: ModelConfig, **further: Any) -> Self:
         """Declare the stock parts. A subclass passes its own fields, and any parts that it replaces, as `further`."""
         norm = Norm.declare(config)
+        attention = LatentAttention if config.latent_attention else Attention
         parts: dict[str, Any] = {
             "attention_norm": norm,
-            "attention": (LatentAttention if config.latent_attention else Attention).declare(config),
+            "attention": (GatedDeltaNet if config.delta_net else attention).declare(config),
             "feed_forward_norm": norm,
             "feed_forward": Moe.declare(config) if config.num_experts else Mlp.declare(config, config.intermediate_dim),
         }
@@ -42,12 +45,12 @@ class Block(eqx.Module):
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Routing | None]:
         """Apply attention and then the feed-forward layer, each in a residual connection."""
         first = _Residual("attention", self.attention_norm, self.attention_out_norm, context, 2 * context.layer)
-        x = first.join(x, self.attention(first.split(x), context))
+        attended = first.join(x, self.attention(first.split(x), context))
         second = _Residual(
             "feed_forward", self.feed_forward_norm, self.feed_forward_out_norm, context, 2 * context.layer + 1
         )
-        y, routing = self.feed_forward(second.split(x), context)
-        return second.join(x, y), routing
+        y, routing = self.feed_forward(second.split(x if context.config.parallel_residual else attended), context)
+        return second.join(attended, y), routing
 
 
 class _Residual:

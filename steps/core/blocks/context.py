@@ -1,4 +1,4 @@
-"""What a block is given besides its input, and what it can report besides its output."""
+"""What a part of the model is given besides its input, and what it can pass on besides its output."""
 
 import zlib
 from collections.abc import Callable
@@ -9,30 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, PyTree
 
 from infra import InputError
+from infra.errors import require_int
 from steps.config.model.settings import ModelConfig
+from steps.core.blocks.channels.memory import Memory
+from steps.core.blocks.channels.reports import Reporter
+from steps.core.blocks.channels.shared_values import SharedValues
+from steps.core.blocks.place import Targets
 from steps.core.blocks.positions import Rotation
 from steps.core.blocks.token_weights import TokenWeights
 from steps.core.kernels.kernel_set import KernelSet
-
-
-class Routing(NamedTuple):
-    """The router's losses and load. Each is computed per sequence, and then summed over the sequences."""
-
-    balance_loss: Float[Array, ""]
-    z_loss: Float[Array, ""]
-    load: Float[Array, " experts"]  # Each expert's share of the assignments.
-
-
-class Report(NamedTuple):
-    """What one layer has reported. Every value is a sum over sequences, so that micro-batches and devices add up."""
-
-    routing: Routing | None
-    losses: dict[str, Array]
-    metrics: dict[str, Array]
-    observed: dict[str, Array]
 
 
 def unwatched(x: Array, name: str, layer: Any = None) -> Array:
@@ -40,23 +28,69 @@ def unwatched(x: Array, name: str, layer: Any = None) -> Array:
 
 
 class Context(NamedTuple):
-    """What a block is given besides its input, and how it reports losses and metrics."""
+    """What a block is given besides its input, and how it reports, shares and remembers values."""
 
     config: ModelConfig  # The settings of this layer: see `ModelConfig.at_layer`.
+    layer: Any  # The block's number, which may be traced. For the embedding and the head it is `num_layers`.
+    tokens: Int[Array, "batch seq"]
+    segments: Int[Array, "batch seq"]  # The number of each token's document within its row, from 0.
+    positions: Int[Array, "batch seq"]  # Each token's distance from the start of its document.
+    step: Int[
+        Array, ""
+    ]  # The training step, from 1. When weights are scored or sampled, it is the step that made them.
+    dtype: str  # The type in which this part computes.
+    token_weights: TokenWeights | None  # In training on conversations. Its `shares` are 0 at padding.
     platform: str
+    kernels: KernelSet
     rotation: Rotation
-    # Causal attention on (batch, seq, heads or kv, dim). It takes `window=`, which defaults to the layer's.
+    # `attend(query, key, value)` is the layer's causal attention, on arrays of (batch, sequence, head, size).
     attend: Callable[..., Array]
-    layer: Any = 0  # The block's number, which may be traced.
-    watch: Callable[..., Array] = unwatched  # Returns an activation unchanged, and may record it.
-    report: Report | None = None
-    random_keys: Array | None = None  # In training, a key for each sequence.
-    kernels: KernelSet = KernelSet("cpu")
-    token_weights: TokenWeights | None = None  # In training on conversations. Its `shares` are 0 at padding.
+    watch: Callable[..., Array]  # Returns an activation unchanged, and may record it.
+    shared_values: SharedValues
+    memory: Memory
+    # These three are None outside training.
+    report: Reporter | None
+    targets: Targets | None
+    random_keys: Array | None  # One for each sequence.
 
     def with_window(self, window: int | None) -> "Context":
         """Return a context in which a query sees `window` tokens, counting its own, or with None all of them."""
+        if isinstance(window, jax.Array):
+            raise InputError("a window is a plain number, so it cannot follow context.step; choose it in declare_layer")
         return self._replace(attend=partial(self.attend, window=window))
+
+    def share(self, name: str, value: Array) -> None:
+        """Offer a value to the later layers and to the head."""
+        self.shared_values.write(name, value)
+
+    def shared(self, name: str, default: Array, *, layer: Any = None) -> Array:
+        """Return the value that was last shared under `name`, or the one that an earlier `layer` shared.
+
+        `default` stands in where there is none yet, and gives the value's shape and type. `layer` may be traced.
+        """
+        if self.config.unit_scale:
+            raise InputError(
+                "under unit_scale, a shared value would add gradients of different scales; drop one of them"
+            )
+        return self.shared_values.read(name, default, layer)
+
+    def recall(self, name: str, initial: PyTree) -> PyTree:
+        """In generation, return what this layer remembered after the earlier tokens. Otherwise return `initial`."""
+        return self.memory.recall(name, initial)
+
+    def remember(self, name: str, value: PyTree) -> None:
+        """Keep the state after the last token for the next `recall`. Its shape must not depend on the sequence's."""
+        self.memory.remember(name, value)
+
+    def shift(self, x: Float[Array, "batch seq ..."], by: int = 1) -> Array:
+        """Give each token the value of the one `by` places before it, or zeros if its document has none."""
+        require_int("the distance of a shift", by, minimum=0)
+        if not by:
+            return x
+        joined = jnp.concatenate([self.recall("shift", jnp.zeros((len(x), by, *x.shape[2:]), x.dtype)), x], axis=1)
+        self.remember("shift", joined[:, -by:])
+        has_earlier = jnp.expand_dims(self.positions >= by, tuple(range(2, x.ndim)))
+        return jnp.where(has_earlier, joined[:, :-by], 0)
 
     def add_loss(self, name: str, value: Array) -> None:
         """Add the mean of `value` to the loss. Terms are summed over layers, and logged as `block/loss/NAME`.
@@ -64,21 +98,22 @@ class Context(NamedTuple):
         Here and in `log`, the mean leaves out padding if the first two axes of `value` are the batch and the sequence.
         """
         if self.report:
-            self.report.losses[name] = self.report.losses.get(name, 0) + self._sum_of_means(value)
+            self.report.add_loss(name, self._sum_of_means(value))
 
     def log(self, name: str, value: Array) -> None:
         """Log the mean of `value`, over the batch and the layers that log it, as `block/NAME`."""
         if self.report:
-            if name in self.report.metrics:
-                raise InputError(f"a layer logs {name!r} twice; give each value its own name")
-            self.report.metrics[name] = self._sum_of_means(value)
+            self.report.log(name, self._sum_of_means(value))
 
-    def observe(self, name: str, value: Float[Array, "batch ..."]) -> None:
-        """Pass the mean of `value` along its first axis, over the whole batch, to the block's `next_state`."""
+    def observe(self, name: str, value: Float[Array, "batch ..."], *, part: Any = None) -> None:
+        """Pass the mean of `value` along its first axis, over the whole batch, to the block's `next_state`.
+
+        With `part=self`, only that part's `next_state` gets it, and gets the mean over its calls.
+        """
         if value.shape[:1] != (self._sequences,):
             raise InputError(f"the first axis of what is observed must be the batch, and {name!r} is {value.shape}")
         if self.report:
-            self.report.observed[name] = jnp.sum(value.astype(jnp.float32), axis=0)
+            self.report.observe(name, jnp.sum(value.astype(jnp.float32), axis=0), part)
 
     def dropout(
         self, x: Float[Array, "batch ..."], name: str, rate: float | None = None, *, sharded: bool | None = None
@@ -94,7 +129,7 @@ class Context(NamedTuple):
 
     @property
     def _sequences(self) -> int:
-        return len(self.rotation[0])
+        return len(self.tokens)
 
     def _sum_of_means(self, value: Array) -> Array:
         value = jnp.asarray(value, jnp.float32)

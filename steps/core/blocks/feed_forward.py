@@ -12,14 +12,14 @@ from infra import InputError
 from steps.config.model.checks import GATED_ACTIVATIONS
 from steps.config.model.settings import ModelConfig
 from steps.core.axes import param, sum_over
-from steps.core.blocks.context import Context, Routing
+from steps.core.blocks.channels.reports import Routing
+from steps.core.blocks.context import Context
 from steps.core.blocks.primitives import Hidden, add_bias, as_rows, linear
 from steps.core.blocks.routing import choose_experts, routing_losses, weigh_experts, weighted_routing_losses
 from steps.core.kernels.activations import ACTIVATIONS
 from steps.core.kernels.experts.dispatch import apply_experts
 from steps.core.kernels.saving import as_operand
 
-_ASSIGNMENTS = "expert assignments"
 _SHORTFALL = "shortfall of expert assignments"
 
 
@@ -65,6 +65,7 @@ class Moe(eqx.Module):
     experts: Mlp
     shared: Mlp | None
     balance_bias: Array | None = eqx.field(default=None, kw_only=True)
+    shared_gate: Array | None = eqx.field(default=None, kw_only=True)
 
     @classmethod
     def declare(cls, config: ModelConfig) -> Self:
@@ -73,12 +74,12 @@ class Moe(eqx.Module):
         if config.shared_expert_intermediate_dim:
             shared = Mlp.declare(config, config.shared_expert_intermediate_dim)
         bias = None if config.balance_bias_rate is None else param("state", choices=config.num_experts)
-        return cls(
-            router, Mlp.declare(config, config.expert_size, experts=config.num_experts), shared, balance_bias=bias
-        )
+        gate = param("router", embed=config.hidden_dim, choices=1) if config.shared_expert_gate else None
+        experts = Mlp.declare(config, config.expert_size, experts=config.num_experts)
+        return cls(router, experts, shared, balance_bias=bias, shared_gate=gate)
 
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Routing]:
-        """Return the output and the `Routing`, which the block must return too."""
+        """Return the output and the `Routing`. The router's losses count whether or not the block returns that too."""
         config, logits = context.config, jnp.matmul(x.astype(jnp.float32), self.router, precision="highest")
         chosen = choose_experts(logits, self.balance_bias, config)
         weights = weigh_experts(logits, chosen, config)
@@ -91,30 +92,37 @@ class Moe(eqx.Module):
             self._observe_load(chosen, context)
         y = self._routed(as_rows(x), as_rows(chosen), as_rows(weights), context).reshape(x.shape)
         if self.shared:
-            y += self.shared.partial(x)
+            shared = self.shared.partial(x)
+            y += self._gated(shared, x) if config.shared_expert_gate else shared
         y = sum_over("tensor", y)
         if counted:
-            return y, weighted_routing_losses(logits, chosen, counted, config)
-        return y, routing_losses(logits, chosen, config)
+            routing = weighted_routing_losses(logits, chosen, counted, config)
+        else:
+            routing = routing_losses(logits, chosen, config)
+        if context.report:
+            context.report.add_routing(routing)
+        return y, routing
 
     def next_state(self, observed: dict[str, Array], config: ModelConfig) -> Self:
         """Raise the bias of each expert with less than an even load, and lower the others (arXiv 2408.15664)."""
-        if self.balance_bias is None or not config.balance_bias_rate:
+        if self.balance_bias is None or not config.balance_bias_rate or _SHORTFALL not in observed:
             return self
-        even = config.max_seq_len * config.num_experts_per_token / len(self.balance_bias)
-        shortfall = observed[_SHORTFALL] if _SHORTFALL in observed else even - observed[_ASSIGNMENTS]
-        bias = self.balance_bias + config.balance_bias_rate * jnp.sign(shortfall)
+        bias = self.balance_bias + config.balance_bias_rate * jnp.sign(observed[_SHORTFALL])
         return eqx.tree_at(lambda moe: moe.balance_bias, self, bias)
 
     def _observe_load(self, chosen: Array, context: Context) -> None:
         """Whole numbers add up alike in any order, so the sign in `next_state` is the same on any mesh."""
         experts = self.router.shape[-1]
         assigned = jax.nn.one_hot(chosen, experts)
-        if context.token_weights is None:
-            context.observe(_ASSIGNMENTS, jnp.sum(assigned, axis=(1, 2)))
-            return
-        counts = jnp.sum(assigned * (context.token_weights.shares > 0)[..., None, None], axis=(1, 2))
-        context.observe(_SHORTFALL, jnp.sum(counts, axis=1, keepdims=True) - experts * counts)
+        if context.token_weights:
+            assigned *= (context.token_weights.shares > 0)[..., None, None]
+        counts = jnp.sum(assigned, axis=(1, 2))
+        context.observe(_SHORTFALL, jnp.sum(counts, axis=1, keepdims=True) - experts * counts, part=self)
+
+    def _gated(self, shared: Hidden, x: Hidden) -> Hidden:
+        assert self.shared_gate is not None
+        gate = jax.nn.sigmoid(jnp.matmul(x.astype(jnp.float32), self.shared_gate, precision="highest"))
+        return shared * gate.astype(shared.dtype)
 
     def _routed(self, x: Array, chosen: Array, weights: Array, context: Context) -> Array:
         """Apply the routed experts. Along the expert axis, each device sees all tokens and runs only its experts."""

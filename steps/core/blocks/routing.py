@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from steps.config.model.settings import ModelConfig
-from steps.core.blocks.context import Routing
+from steps.core.blocks.channels.reports import Routing
 from steps.core.blocks.token_weights import TokenWeights
 
 Logits = Float[Array, "batch seq experts"]

@@ -3,6 +3,7 @@
 from typing import Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -30,6 +31,7 @@ class Attention(eqx.Module):
     query_gain: Array | None = None
     key_gain: Array | None = None
     positions: Array | None = None
+    output_gate: Array | None = eqx.field(default=None, kw_only=True)
 
     @classmethod
     def declare(cls, config: ModelConfig) -> Self:
@@ -47,6 +49,8 @@ class Attention(eqx.Module):
             weights |= {f"{name}_gain": param("gain", dim=dim) for name in ("query", "key")}
         if relative := config.relative_positions:
             weights["positions"] = param("positions", frequencies=relative.frequencies, heads=widths["query"])
+        if config.attention_gate:
+            weights["output_gate"] = param(embed=d, heads=widths["query"])
         return cls(**weights, out=param(residual=True, heads=widths["query"], embed=d))
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
@@ -55,6 +59,13 @@ class Attention(eqx.Module):
 
     def mix(self, x: Hidden, context: Context) -> Heads:
         """Attend, and return the heads' results side by side."""
+        heads = context.attend(*self.query_key_value(x, context)).reshape(*x.shape[:2], -1)
+        if not context.config.attention_gate or self.output_gate is None:  # A subclass may use that name otherwise.
+            return heads
+        return heads * jax.nn.sigmoid(linear(x, self.output_gate))
+
+    def query_key_value(self, x: Hidden, context: Context) -> tuple[Array, Array, Array]:
+        """Return the inputs of `context.attend`, normed and rotated, with the axes batch, sequence, head and size."""
         config = context.config
 
         def to_heads(weight: Array, bias: Array | None, gain: Array | None = None) -> Array:
@@ -69,7 +80,7 @@ class Attention(eqx.Module):
             query, key = rope(query, context.rotation), rope(key, context.rotation)
         else:
             query, key = with_relative_positions(query, key, self.positions, context.rotation)
-        return context.attend(query, key, to_heads(self.value, self.value_bias)).reshape(*x.shape[:2], -1)
+        return query, key, to_heads(self.value, self.value_bias)
 
     def project(self, heads: Heads) -> Hidden:
         """Multiply the result of `mix` by the output matrix, and sum it over the devices that share the heads."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from infra import InputError
@@ -67,7 +68,9 @@ class ContinuationScorer:
         transformer, by_row = model.transformer, model.batch_sharding.spec
         if self._packs and not model.config.mask_documents:
             transformer = replace(transformer, config=replace(model.config, mask_documents=True))
-        local = model.on_devices(partial(loss.picked_log_probabilities, transformer), [by_row] * 4, by_row)
+        local = model.on_devices(
+            partial(loss.picked_log_probabilities, transformer), [PartitionSpec(), *[by_row] * 4], by_row
+        )
         self._compiled = model.jit(local, out_shardings=model.replicated)
 
     def score(
@@ -113,7 +116,7 @@ class ContinuationScorer:
                 self._place([[pick.position for pick in row.picks] for row in batch], size, width),
                 self._place([[pick.target for pick in row.picks] for row in batch], size, width),
             )
-            outputs = jax.device_get(self._compiled(self._model.weights, *inputs))
+            outputs = jax.device_get(self._compiled(self._model.weights, self._model.step, *inputs))
             yield from zip((row.picks for row in batch), *outputs, strict=False)
 
     def _batch_size(self, rows: int, length: int) -> int:

@@ -8,8 +8,8 @@ from steps.config.model.settings import ModelConfig, model_from_json
 from steps.config.precision import Precision
 from steps.core.kernels.checks import checked_kernels
 from steps.core.mesh.devices import hardware_of
-from steps.core.model.block_trace import kernel_uses
 from steps.core.model.huggingface_weights import load_weights
+from steps.core.model.parts import kernel_uses
 from steps.core.model.sharded import ShardedModel
 from steps.core.model.transformer import Transformer
 from steps.formats.huggingface.model_families import read_config
@@ -60,4 +60,4 @@ def with_stored_weights(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32, sharding=leaf.sharding), wanted
         )
     checkpoint = result.final_checkpoint if step is None else result.checkpoints[step]
-    return model.with_weights(load(checkpoint, {part: wanted})[part])
+    return model.with_weights(load(checkpoint, {part: wanted})[part], result.step if step is None else step)

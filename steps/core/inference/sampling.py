@@ -1,6 +1,7 @@
 """Score a text, or continue one."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -8,24 +9,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from infra import InputError
 from steps.core.batches.inputs import to_batch
-from steps.core.blocks.context import Context
+from steps.core.blocks.channels.memory import ATTENTION
+from steps.core.blocks.ends import Logits
+from steps.core.blocks.place import Place
 from steps.core.kernels.cross_entropy import logits_of
+from steps.core.model.parts import Weights
 from steps.core.model.sharded import ShardedModel
-from steps.core.model.stacks import Layer
-from steps.core.model.transformer import Transformer, Weights
+from steps.core.model.transformer import Past, Transformer
 
-Cache = list[Any]  # For each group of layers, the keys and the values, both (layers, 1, seq, kv, dim).
 Adjust = Callable[[np.ndarray, list[int], int], np.ndarray]  # New logits, given the ids and how many were generated.
+NextLogits = Callable[[list[int]], Array]  # The logits after a list of ids, which extends that of the call before.
 
-_PROMPT_CHUNK = 64
+_CHUNKS = (64, 8, 1)  # A prompt passes through the model in pieces of these sizes, so that few are compiled.
 _SHORTEST_WINDOW = 64
-_WHOLE, _BY_VOCAB, _BY_HEAD = PartitionSpec(), PartitionSpec("tensor"), PartitionSpec(None, None, None, "tensor")
+_TOLERANCE = 3e-5  # Relative to the largest logit, in float32.
+_WHOLE, _BY_DEVICE = PartitionSpec(), PartitionSpec("tensor")
 
 
 def nats_of_text(model: ShardedModel, ids: Sequence[int]) -> float:
@@ -40,11 +43,11 @@ class Sampler:
     """Continues one prompt at a time, on any mesh. Later prompts reuse what was compiled for earlier ones."""
 
     def __init__(self, model: ShardedModel) -> None:
-        self._model, self._cache_sharding = model, NamedSharding(model.mesh, _BY_HEAD)
-        recompute = model.on_devices(partial(_logits_at, model.transformer), [_WHOLE] * 2, _BY_VOCAB)
+        self._model, self._past_sharding = model, NamedSharding(model.mesh, _BY_DEVICE)
+        recompute = model.on_devices(partial(_logits_at, model.transformer), [_WHOLE] * 3, _BY_DEVICE)
         self._recompute = model.jit(recompute, out_shardings=model.replicated)
-        extend = model.on_devices(partial(_extend, model.transformer), [_BY_HEAD, *[_WHOLE] * 3], (_BY_VOCAB, _BY_HEAD))
-        self._extend = model.jit(extend, donate_argnums=1, out_shardings=(model.replicated, self._cache_sharding))
+        self._extenders: dict[int, tuple[Any, Past]] = {}
+        self._remembers_enough: dict[int, bool] = {}
 
     def sample(
         self, prompt: Sequence[int], count: int, temperature: float, seed: int, adjust: Adjust | None = None
@@ -57,9 +60,7 @@ class Sampler:
                 f"the prompt has {len(prompt):,} tokens, and the context {config.max_seq_len:,}; shorten it"
             )
         length = min(len(prompt) + count - 1, config.max_seq_len)
-        # A user's own block may mix tokens outside attention, which a cache of keys and values would not cover.
-        method = self._without_cache if config.has_own_block else self._with_cache
-        next_logits, ids = method(self._model.padded_length(length, _SHORTEST_WINDOW)), list(prompt)
+        next_logits, ids = self.next_logits(self._model.padded_length(length, _SHORTEST_WINDOW)), list(prompt)
         while len(ids) <= length:
             logits = np.asarray(next_logits(ids))[: config.vocab_size]
             if adjust:
@@ -67,68 +68,92 @@ class Sampler:
             ids.append(int(np.argmax(logits + temperature * random.gumbel(size=logits.shape))))
             yield ids[-1]
 
-    def _without_cache(self, length: int) -> Callable[[list[int]], Array]:
-        return lambda ids: self._recompute(self._model.weights, _padded(ids, length), np.int32(len(ids) - 1))
+    def next_logits(self, length: int) -> NextLogits:
+        """Begin a text of at most `length` tokens."""
+        if self._model.config.has_own_block and length not in self._remembers_enough:
+            is_exact = set(self._model.transformer.precision) == {"float32"}
+            problem = (self if is_exact else Sampler(self._model.in_float32(1)))._why_memory_fails(length)
+            self._remembers_enough[length] = problem is None
+            if problem and jax.process_index() == 0:
+                print(
+                    f"warning: each new token passes the whole text through the model, since {problem}", file=sys.stderr
+                )
+        return self._with_memory(length) if self._remembers_enough.get(length, True) else self._without_memory(length)
 
-    def _with_cache(self, length: int) -> Callable[[list[int]], Array]:
-        """Return a function that gives the logits after a list of ids, which must extend that of its previous call."""
-        weights, seen, zero = self._model.weights, 0, np.int32(0)
-        # The cache has whole chunks, so that the padding of a prompt's last chunk has a place.
-        whole = _padded([], -(-length // _PROMPT_CHUNK) * _PROMPT_CHUNK)
-        shapes = self._extend.eval_shape(weights, None, whole, zero, zero)[1]
-        cache = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype, device=self._cache_sharding), shapes)
+    def _why_memory_fails(self, length: int) -> str | None:
+        """A user's own part may mix tokens in a way that it does not remember, so both ways are compared once."""
+        config = self._model.config
+        ids = np.random.default_rng(0).integers(0, config.vocab_size, length).tolist()
+        ends, whole = range(max(length - 3, 1), length + 1), self._without_memory(length)
+        expected = np.array([whole(ids[:end]) for end in ends])[:, : config.vocab_size]
+        try:
+            stepwise = self._with_memory(length)
+            found = np.array([stepwise(ids[:end]) for end in ends])[:, : config.vocab_size]
+        except Exception as error:  # This is the user's code, which may need a whole sequence.
+            return f"its own parts fail on a few tokens ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+        if np.max(np.abs(found - expected)) <= _TOLERANCE * np.max(np.abs(expected)):
+            return None
+        return "its own parts mix tokens other than by attention, context.shift, or context.recall and remember"
+
+    def _without_memory(self, length: int) -> NextLogits:
+        model = self._model
+        return lambda ids: self._recompute(model.weights, model.step, _padded(ids, length), np.int32(len(ids) - 1))
+
+    def _with_memory(self, length: int) -> NextLogits:
+        model, seen = self._model, 0
+        extend, shapes = self._extender(length)
+        past = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype, device=self._past_sharding), shapes)
+        # Later tokens replace the keys and values of padding before any query sees them. Any other state would keep it.
+        names = {name for kept in (shapes.embedding, *(shapes.layers or []), shapes.head) for name, _ in kept or {}}
+        may_pad = names <= {ATTENTION}
 
         def next_logits(ids: list[int]) -> Array:
-            nonlocal cache, seen
-            while chunk := ids[seen : seen + _PROMPT_CHUNK]:
-                tokens = _padded(chunk, 1 if len(chunk) == 1 else _PROMPT_CHUNK)
-                logits, cache = self._extend(weights, cache, tokens, np.int32(seen), np.int32(len(chunk) - 1))
+            nonlocal past, seen
+            while left := len(ids) - seen:
+                size = _CHUNKS[0] if may_pad and left > 1 else next(each for each in _CHUNKS if each <= left)
+                chunk = ids[seen : seen + size]
+                where = np.int32(seen), np.int32(len(chunk) - 1)
+                logits, past = extend(model.weights, past, model.step, _padded(chunk, size), *where)
                 seen += len(chunk)
             return logits
 
         return next_logits
+
+    def _extender(self, length: int) -> tuple[Any, Past]:
+        """Return the compiled function that passes on a few more tokens, and the shapes of what it keeps."""
+        if length not in self._extenders:
+            model, zero = self._model, np.int32(0)
+            local = partial(_extend, model.transformer, length + _CHUNKS[0])  # The last chunk's padding needs room.
+            on_devices = model.on_devices(local, [_BY_DEVICE, *[_WHOLE] * 4], (_BY_DEVICE, _BY_DEVICE))
+            extend = model.jit(on_devices, donate_argnums=1, out_shardings=(model.replicated, self._past_sharding))
+            shapes = jax.eval_shape(on_devices, model.weights, None, zero, _padded([], 1), zero, zero)[1]
+            self._extenders[length] = extend, shapes
+        return self._extenders[length]
 
 
 def _padded(ids: list[int], length: int) -> np.ndarray:
     return np.array([ids + [0] * (length - len(ids))], np.int32)
 
 
-def _logits_at(model: Transformer, weights: Weights, tokens: Int[Array, "1 seq"], last: Array) -> Array:
-    hidden, _ = model.hidden(weights, tokens, jnp.zeros_like(tokens))
-    return logits_of(hidden[:, last], model.output_table(weights), model.config.vocab_size)[0]
+def _logits_at(model: Transformer, weights: Weights, step: Array, tokens: Int[Array, "1 seq"], last: Array) -> Array:
+    return _row_of(model, model.run(weights, Place.in_rows(tokens, None, step)).logits, last)
 
 
 def _extend(
-    model: Transformer, weights: Weights, cache: Cache | None, tokens: Int[Array, "1 new"], seen: Array, last: Array
-) -> tuple[Array, Cache]:
-    """Return the logits after `tokens[last]`, and the cache with the keys and values of `tokens` in it.
+    model: Transformer,
+    length: int,
+    weights: Weights,
+    past: Past | None,
+    step: Array,
+    tokens: Int[Array, "1 new"],
+    seen: Array,
+    last: Array,
+) -> tuple[Array, Past]:
+    """Return the logits after `tokens[last]`, and what the model keeps. That has a first axis of devices."""
+    past = jax.tree.map(lambda each: each[0], past)
+    result = model.run(weights, Place.after(seen, tokens, step, length), past)
+    return _row_of(model, result.logits, last), jax.tree.map(lambda each: each[None], result.past)
 
-    Tokens after `last` are padding. No query sees their keys before later tokens have replaced them.
-    """
-    length = tokens.shape[1] if cache is None else jax.tree.leaves(cache)[0].shape[2]
-    positions = seen + jnp.arange(tokens.shape[1])
-    distances, rotations = positions[:, None] - jnp.arange(length)[None, :], model.rotations(positions[None])
 
-    def visit(x: Array, block: Any, layer: Layer, number: Array, past: Any) -> tuple[Array, Any]:
-        config, stored = layer.config, list[Array]()
-
-        def attend(query: Array, key: Array, value: Array) -> Array:
-            # The function below wants values as wide as keys, and latent attention may have either wider.
-            width = max(key.shape[-1], value.shape[-1])
-            query, *fresh = (jnp.pad(a, [(0, 0)] * 3 + [(0, width - a.shape[-1])]) for a in (query, key, value))
-            before = past or fresh
-            stored.extend(
-                lax.dynamic_update_slice_in_dim(old, new, seen, 1) for old, new in zip(before, fresh, strict=True)
-            )
-            visible = (distances >= 0) & (distances < (config.sliding_window or length))
-            scale = key.shape[-1] ** -0.5
-            mixed = jax.nn.dot_product_attention(query, stored[0], stored[1], mask=visible[None, None], scale=scale)
-            return mixed[..., : value.shape[-1]]
-
-        context = Context(config, model.platform, rotations(config), attend, number, kernels=model.kernels)
-        x, _ = model.gather_block(block, layer)(x, context)
-        return x, stored
-
-    x, cache = model.stacks.run(visit, model.embed(weights, tokens, positions[None]), weights.blocks, cache)
-    hidden = model.finish(weights, x)[:, last]
-    return logits_of(hidden, model.output_table(weights), model.config.vocab_size)[0], cache
+def _row_of(model: Transformer, logits: Logits, place: Array) -> Array:
+    return logits_of(logits.settings(model.config, model.platform), logits.x[:, place], logits.table)[0]

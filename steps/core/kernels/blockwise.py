@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from steps.core.kernels.activations import soft_cap_slope, soft_capped
 from steps.core.kernels.saving import as_operand
 
 _MASKED = -1e30
@@ -24,6 +25,7 @@ def blockwise_attention(
     segments: Int[Array, "batch seq"],
     block: int,
     window: int | None = None,
+    cap: float | None = None,
 ) -> Float[Array, "batch seq heads out"]:
     batch, seq, heads, dim = query.shape
     kv, block = key.shape[2], min(block, seq)
@@ -34,23 +36,25 @@ def blockwise_attention(
         return x.transpose(1, 0, 3, 4, 2, 5).reshape(blocks, batch, kv, -1, x.shape[-1])
 
     segments = jnp.pad(segments, [(0, 0), (0, padding)], mode="edge").reshape(batch, blocks, block).swapaxes(0, 1)
-    out = _attend(window, split(query * dim**-0.5), split(key), split(value), segments)
+    out = _attend(window, cap, split(query * dim**-0.5), split(key), split(value), segments)
     out = out.reshape(blocks, batch, heads, block, -1).transpose(1, 0, 3, 2, 4)
     return out.reshape(batch, blocks * block, heads, -1)[:, :seq]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(window: int | None, query: Array, key: Array, value: Array, segments: Array) -> Array:
-    return _forward(window, query, key, value, segments)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(window: int | None, cap: float | None, query: Array, key: Array, value: Array, segments: Array) -> Array:
+    return _forward(window, cap, query, key, value, segments)[0]
 
 
-def _forward(window: int | None, query: Array, key: Array, value: Array, segments: Array) -> tuple[Array, Any]:
+def _forward(
+    window: int | None, cap: float | None, query: Array, key: Array, value: Array, segments: Array
+) -> tuple[Array, Any]:
     def row(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         i, q = inputs
 
         def visit(j: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             out, total, peak = running
-            scores = _scores(q, key[j], segments, i, j, window)
+            scores = _scores(q, key[j], segments, i, j, window, cap)
             new_peak = jnp.maximum(peak, jnp.max(scores, axis=-1, keepdims=True))
             weights, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             out = out * rescale + _product("qk,kd->qd", weights.astype(q.dtype), value[j])
@@ -65,7 +69,7 @@ def _forward(window: int | None, query: Array, key: Array, value: Array, segment
     return out, (query, key, value, segments, out, log_total)
 
 
-def _backward(window: int | None, saved: Any, d_out: Array) -> tuple[Array, Array, Array, None]:
+def _backward(window: int | None, cap: float | None, saved: Any, d_out: Array) -> tuple[Array, Array, Array, None]:
     query, key, value, segments, out, log_total = saved
     expected = jnp.sum(d_out.astype(jnp.float32) * out.astype(jnp.float32), axis=-1, keepdims=True)
 
@@ -75,8 +79,10 @@ def _backward(window: int | None, saved: Any, d_out: Array) -> tuple[Array, Arra
 
         def visit(j: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_q, d_key, d_value = running
-            weights = jnp.exp(_scores(q, key[j], segments, i, j, window) - log_total)
-            d_scores = (weights * (_product("qd,kd->qk", d_o, value[j]) - expected)).astype(q.dtype)
+            scores = _scores(q, key[j], segments, i, j, window, cap)
+            weights = jnp.exp(scores - log_total)
+            d_scores = weights * (_product("qd,kd->qk", d_o, value[j]) - expected)
+            d_scores = (d_scores if cap is None else d_scores * soft_cap_slope(scores, cap)).astype(q.dtype)
             d_value = d_value.at[j].add(_product("dq,qk->dk", d_o_transposed, weights.astype(q.dtype)))
             d_key = d_key.at[j].add(_product("dq,qk->dk", q_transposed, d_scores))
             return d_q + _product("qk,kd->qd", d_scores, key[j]), d_key, d_value
@@ -94,13 +100,14 @@ def _backward(window: int | None, saved: Any, d_out: Array) -> tuple[Array, Arra
 _attend.defvjp(_forward, _backward)
 
 
-def _scores(q: Array, k: Array, segments: Array, i: Array, j: Array, window: int | None) -> Array:
+def _scores(q: Array, k: Array, segments: Array, i: Array, j: Array, window: int | None, cap: float | None) -> Array:
     block = segments.shape[-1]
     offsets = jnp.arange(block)
     distance = (i * block + offsets)[:, None] - (j * block + offsets)[None, :]
     causal = (distance >= 0) & (distance < window) if window else distance >= 0
     allowed = causal[None] & (segments[i][:, :, None] == segments[j][:, None, :])
-    return jnp.where(jnp.tile(allowed, (1, q.shape[2] // block, 1))[:, None], _product("qd,kd->qk", q, k), _MASKED)
+    scores = soft_capped(_product("qd,kd->qk", q, k), cap)
+    return jnp.where(jnp.tile(allowed, (1, q.shape[2] // block, 1))[:, None], scores, _MASKED)
 
 
 def _first_block(segments: Array, i: Array, window: int | None) -> Array:

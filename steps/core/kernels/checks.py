@@ -14,6 +14,7 @@ from steps.core.kernels.kernel_set import KernelSet
 from steps.core.mesh.hosts import largest_among_hosts
 
 _MOST_TOKENS = 4096  # Enough for several of any kernel's largest blocks, and for a window that uses those.
+_BITING_CAP = 1.0  # A model's own cap would hardly change the scores of a trial.
 _TOLERANCE = {2: 0.05, 4: 0.002}  # By the bytes of a number; relative to the norm of each result.
 
 Trial = tuple[Callable[..., Any], list[np.ndarray]]  # A function of kernels and inputs, and those inputs.
@@ -26,10 +27,11 @@ class AttentionUse(NamedTuple):
     value_size: int
     has_documents: bool
     window: int | None
+    cap: float | None = None
 
     def kernel(self, kernels: KernelSet, dtype: str) -> str:
         key, value = (jax.ShapeDtypeStruct((1, self.seq, 1, size), dtype) for size in (self.key_size, self.value_size))
-        return attention_kernel(kernels, key, value, masked=self.has_documents or self.window is not None)
+        return attention_kernel(kernels, key, value, masked=self.has_documents or self.window is not None, cap=self.cap)
 
     def trial(self, rng: np.random.Generator) -> Trial:
         seq = min(max(self.seq, 16), _MOST_TOKENS)
@@ -37,7 +39,7 @@ class AttentionUse(NamedTuple):
         window = self.window and max(min(self.window, seq * 3 // 4), 2)
 
         def attend(kernels: KernelSet, *inputs: Any) -> Any:
-            return attention(*inputs, segments=segments, kernels=kernels, window=window)
+            return attention(*inputs, segments=segments, kernels=kernels, window=window, cap=self.cap and _BITING_CAP)
 
         shapes = (2 * self.group, self.key_size), (2, self.key_size), (2, self.value_size)
         return attend, [rng.standard_normal((1, seq, *shape)) for shape in shapes]

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from steps.core.kernels.activations import soft_capped
+
 _MOST_QUERIES = 128
 
 
@@ -19,6 +21,7 @@ def dropout_attention(
     random_keys: Array,
     rate: float,
     window: int | None = None,
+    cap: float | None = None,
 ) -> Float[Array, "batch seq heads value"]:
     """`random_keys` has a key for each sequence. A head's mask depends on its number in the whole model."""
     batch, seq, heads, dim = query.shape
@@ -40,7 +43,7 @@ def dropout_attention(
             own_segments[:, :, None] == segments[:, None]
         )
         scores = jnp.einsum("bqhd,bkhd->bhqk", queries, key, preferred_element_type=jnp.float32) * dim**-0.5
-        weights = jax.nn.softmax(jnp.where(is_visible[:, None], scores, -jnp.inf))
+        weights = jax.nn.softmax(jnp.where(is_visible[:, None], soft_capped(scores, cap), -jnp.inf))
         is_kept = jax.vmap(jax.vmap(draw, (None, 0)), (0, None))(random_keys, numbers)
         return jnp.einsum("bhqk,bkhd->bqhd", jnp.where(is_kept, weights / (1 - rate), 0).astype(value.dtype), value)
 

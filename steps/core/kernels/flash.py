@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
+from steps.core.kernels.activations import soft_cap_slope, soft_capped
 from steps.core.kernels.saving import as_operand
 
 _MASKED = -1e30
@@ -25,6 +26,7 @@ _LOG2_E = math.log2(math.e)
 
 class _Settings(NamedTuple):
     scale: float
+    cap: float | None  # In base 2.
     held: int  # A program holds this many tokens,
     visited: int  # and visits the others this many at a time.
     interpret: bool
@@ -37,6 +39,7 @@ def flash_attention(
     segments: Int[Array, "batch seq"],
     *,
     window: int | None = None,
+    cap: float | None = None,
     interpret: bool = False,
 ) -> Float[Array, "batch seq heads out"]:
     def padded_width(x: Array) -> int:
@@ -48,7 +51,7 @@ def flash_attention(
     seq = query.shape[1]
     padding = [(0, 0), (0, -seq % held)]
     inputs = (jnp.pad(x, [*padding, (0, 0), (0, padded_width(x) - x.shape[3])]) for x in (query, key, value))
-    settings = _Settings(query.shape[3] ** -0.5, held, held // 2, interpret)
+    settings = _Settings(query.shape[3] ** -0.5, cap and cap * _LOG2_E, held, held // 2, interpret)
     out = _attend(settings, *inputs, *_reach(jnp.pad(segments, padding, mode="edge"), window))
     return out[:, :seq, :, : value.shape[3]]
 
@@ -120,8 +123,9 @@ def flash_query_gradient(settings: _Settings, *refs: Any) -> None:
     def visit(block: Array, d_q: Array) -> Array:
         keys = pl.ds(block * settings.visited, settings.visited)
         k = key[keys, :]
-        weights = jnp.exp2(_scores_of_queries(settings, q, k, firsts, queries, block) - log_total[:, None])
-        d_scores = weights * (triton.dot(d_out, value[keys, :], trans_b=True) - expected[:, None])
+        scores = _scores_of_queries(settings, q, k, firsts, queries, block)
+        d_weights = triton.dot(d_out, value[keys, :], trans_b=True) - expected[:, None]
+        d_scores = _through_cap(settings, scores, jnp.exp2(scores - log_total[:, None]) * d_weights)
         return d_q + triton.dot(d_scores.astype(k.dtype), k)
 
     d_q = lax.fori_loop(*_blocks_of_keys(settings, firsts), visit, jnp.zeros(q.shape))
@@ -139,9 +143,10 @@ def flash_key_gradient(settings: _Settings, *refs: Any) -> None:
         span, queries = pl.ds(block * step, step), block * step + jnp.arange(step)
         q, d_o = query[span, head, :], d_out[span, head, :]
         visible = (queries[None, :] >= keys[:, None]) & (queries[None, :] <= lasts[:, None])
-        scores = jnp.where(visible, triton.dot(k, q, trans_b=True) * (settings.scale * _LOG2_E), _MASKED)
+        scores = _scores(settings, k, q, visible)
         weights = jnp.exp2(scores - log_total[head, span][None, :])
         d_scores = weights * (triton.dot(v, d_o, trans_b=True) - expected[head, span][None, :])
+        d_scores = _through_cap(settings, scores, d_scores)
         return sums[0] + triton.dot(d_scores.astype(q.dtype), q), sums[1] + triton.dot(weights.astype(q.dtype), d_o)
 
     def one_head(head: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -162,7 +167,16 @@ def _blocks_of_keys(settings: _Settings, firsts: Array) -> tuple[Array, Array]:
 def _scores_of_queries(settings: _Settings, q: Array, k: Array, firsts: Array, queries: Array, block: Array) -> Array:
     keys = block * settings.visited + jnp.arange(settings.visited)
     visible = (keys[None, :] <= queries[:, None]) & (keys[None, :] >= firsts[:, None])
-    return jnp.where(visible, triton.dot(q, k, trans_b=True) * (settings.scale * _LOG2_E), _MASKED)
+    return _scores(settings, q, k, visible)
+
+
+def _scores(settings: _Settings, rows: Array, columns: Array, visible: Array) -> Array:
+    scores = triton.dot(rows, columns, trans_b=True) * (settings.scale * _LOG2_E)
+    return jnp.where(visible, soft_capped(scores, settings.cap), _MASKED)
+
+
+def _through_cap(settings: _Settings, scores: Array, d_scores: Array) -> Array:
+    return d_scores if settings.cap is None else d_scores * soft_cap_slope(scores, settings.cap)
 
 
 def _specs_by_query(settings: _Settings, group: int) -> tuple[Any, Any]:

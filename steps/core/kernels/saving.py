@@ -4,7 +4,7 @@
 |---|---|
 | "none" | each matrix product's inputs and outputs, and attention's, so that only elementwise work is repeated |
 | "selective" | the outputs of matrix products |
-| "full" | the layer's input |
+| "full" | the layer's input, and what it reads of an earlier layer's shared values |
 """
 
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from jax.ad_checkpoint import checkpoint_name
 
 T = TypeVar("T")
 
-OPERAND, _PRODUCT = "operand", "product"
-_PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general", "psum", "reduce_scatter", _PRODUCT}
+OPERAND, _PRODUCT, _INPUT = "operand", "product", "input"
+_PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general", "psum", "reduce_scatter", _PRODUCT, _INPUT}
 _SAVED = {
     "none": {*_PRODUCTS, OPERAND, "dot_product_attention_fwd_wrapper"},  # The last is cuDNN's attention.
     "selective": _PRODUCTS,
-    "full": set(),
+    "full": {_INPUT},
 }
 
 
@@ -32,6 +32,16 @@ def as_operand(arrays: T) -> T:
 def as_product(arrays: T) -> T:
     """Mark the output of a matrix product that is hidden in a loop or a kernel."""
     return jax.tree.map(lambda array: checkpoint_name(array, _PRODUCT), arrays)
+
+
+def as_input(array: jax.Array) -> jax.Array:
+    """Mark a part of a larger input of the layer, so that the part is saved and not the whole."""
+    return checkpoint_name(array, _INPUT)
+
+
+def is_read_by_layer(settings: dict[str, Any]) -> bool:
+    """Whether these are the settings of the mark that `as_input` makes."""
+    return settings.get("name") == _INPUT
 
 
 def policy_for(recompute: str) -> Callable[..., bool]:

@@ -25,6 +25,7 @@ from steps.core.loop.monitor import Diverged, Monitor
 from steps.core.loop.starting_point import starting_point
 from steps.core.loop.tallies import Tallies
 from steps.core.mesh.hosts import Vote, wait_for_all_hosts
+from steps.core.model.causality import check_causality
 from steps.core.update.fitting import trainer_that_fits
 from steps.formats.metrics_file import Row, metrics_url, read_lines, to_line
 from steps.formats.outdated_scores import without_outdated_scores
@@ -93,6 +94,8 @@ class _Training:
 
         control.doing("compiling")
         self.trainer = trainer_that_fits(run.update, has_conversations=self.data.has_conversations)
+        if not control.checkpoints:
+            check_causality(self.trainer.model, run.timetable.steps)
         self.local_rows = self.trainer.model.local_rows(run.update.length.batch_size)
         if jax.process_index() == 0:
             fused = " and ".join(sorted(self.trainer.model.transformer.kernels.fused))
@@ -207,17 +210,17 @@ class _Training:
         """Wait for the devices, and record the latest step. Raises `Diverged` if the state must not be saved."""
         row = self.monitor.catch_up()
         if evaluates and math.isfinite(row["train/loss"]):
-            row |= self._evaluate()
+            row |= self._evaluate(row["step"])
         weights_are_finite = bool(self.trainer.all_finite(self.state.weights))
         self.monitor.record(row, always_log=evaluates, weights_are_finite=weights_are_finite)
         self.monitor.restart_clock()
 
-    def _evaluate(self) -> dict[str, float]:
+    def _evaluate(self, step: int) -> dict[str, float]:
         model, scoring, metrics = self.trainer.model, self.run.scoring, dict[str, float]()
         if scoring.of_weights:
-            metrics |= self.held_out.evaluate(model.with_weights(self.state.weights), "eval")
+            metrics |= self.held_out.evaluate(model.with_weights(self.state.weights, step), "eval")
         if scoring.of_average and self.state.average is not None:
-            metrics |= self.held_out.evaluate(model.with_weights(self.state.average), "eval_ema")
+            metrics |= self.held_out.evaluate(model.with_weights(self.state.average, step), "eval_ema")
         return metrics
 
     def _scored_again(self, metrics: bytes) -> bytes:
@@ -225,7 +228,7 @@ class _Training:
         self.control.doing("scoring its final weights again")
         *earlier, last = metrics.splitlines(keepends=True)
         row = {name: value for name, value in json.loads(last).items() if not name.startswith(("eval/", "eval_ema/"))}
-        return b"".join(earlier) + to_line(row | self._evaluate())
+        return b"".join(earlier) + to_line(row | self._evaluate(row["step"]))
 
     def _save(self, step: int) -> None:
         self.cadence.read_keep_requests()

@@ -10,18 +10,29 @@ from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 
 from steps.config.model.settings import ModelConfig
 from steps.core.axes import by_name
-from steps.core.model.block_trace import trace_block
-from steps.core.model.stacks import Stacks
+from steps.core.model.block_trace import Trace
+from steps.core.model.parts import Parts
 
 
 def block_digest(config: ModelConfig) -> str:
-    """Hash each layer's weight names, operations and constants. Another version of JAX may give another digest."""
+    """Hash each part's weight names, operations and constants. Another version of JAX may give another digest."""
+    return digest_of(Parts(config))
+
+
+def digest_of(parts: Parts) -> str:
+    """It does not depend on the names of classes, or on which layers share a loop."""
+    by_layer: dict[int, str] = {}
+    for group, trace in zip(parts.stacks.groups, parts.block_traces, strict=True):
+        by_layer |= dict.fromkeys(group.numbers, _part_digest(group.first.params, trace))
+    ends = map(_part_digest, (parts.embedding, parts.head), parts.end_traces)
+    return hashlib.sha256(repr([*sorted(by_layer.items()), *ends]).encode()).hexdigest()
+
+
+def _part_digest(params: Any, trace: Trace) -> str:
     digest = hashlib.sha256()
-    for group in Stacks(config).groups:
-        trace = trace_block(group.first.params, group.first.config)
-        layers = list(group.numbers), list(by_name(group.first.params)), trace.attention
-        for part in (layers, *map(_constant, trace.constants), *_parts(trace.jaxpr)):
-            digest.update(repr(part).encode())
+    about = list(by_name(params)), trace.attention, sorted(trace.reads), sorted(trace.writes)
+    for piece in (about, *map(_constant, trace.constants), *_parts(trace.jaxpr)):
+        digest.update(repr(piece).encode())
     return digest.hexdigest()
 
 

@@ -1,54 +1,137 @@
-"""Count the weights and FLOPs of a user's own blocks, from their declarations and a trace. No device is used."""
+"""Measure a model's parts against the stock ones, from their declarations and traces. No device is used."""
 
 import hashlib
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-from jax.extend.core import jaxprs_in_params
 from jaxtyping import PyTree
 
-from steps.config.model.settings import ModelConfig, OwnBlockSizes
+from infra import InputError
+from steps.config.model.measures import Measures
+from steps.config.model.settings import ModelConfig
 from steps.core.axes import Param, by_name
 from steps.core.blocks.block import Block
-from steps.core.model.block_trace import trace_block
-from steps.core.model.stacks import Stacks
-
-_UNCOUNTABLE = {"while": "a loop of unknown length", "pallas_call": "a kernel of its own", "ffi_call": "a foreign call"}
-
-
-class _Uncountable(Exception):
-    pass
+from steps.core.blocks.ends import Embedding, Head
+from steps.core.model.block_digest import digest_of
+from steps.core.model.block_trace import Trace, problems_in, trace_part
+from steps.core.model.parts import Parts, weight_name
+from steps.core.model.program_costs import Uncountable, flops_of, saved_elements, working_elements
 
 
-def measure(config: ModelConfig) -> OwnBlockSizes:
-    weights, flops, guess, uncounted, unused = 0, 0, 0, None, set[str]()
-    stacks = Stacks(config)
-    for group in stacks.groups:
-        settings, own, layers = group.first.config, group.first.params, len(group.numbers)
-        stock = Block.declare(settings)
-        weights += layers * (_elements(own) - _elements(stock))
-        guess += layers * 2 * (_elements(own, "matrix") - _elements(stock, "matrix"))
-        try:
-            (own_flops, idle), (stock_flops, _) = _trace(own, settings), _trace(stock, settings)
-            flops, unused = flops + layers * (own_flops - stock_flops), unused | idle
-        except _Uncountable as error:
-            uncounted = f"its block has {error}"
-        except Exception as error:  # This is the user's code. Training will show the error in full.
-            uncounted = f"its block cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-    kinds = repr([(_class_names(layer.params), by_name(layer.params)) for layer in stacks.layers])
-    digest = hashlib.sha256(kinds.encode()).hexdigest()
-    averages = any(_averages_tokens(group.first.params, group.first.config) for group in stacks.groups)
-    return OwnBlockSizes(weights, guess if uncounted else flops, uncounted, digest, sorted(unused), averages)
+class _Pair(NamedTuple):
+    """A part of the model, and the stock part in whose place it stands."""
+
+    config: ModelConfig
+    copies: int
+    layer: int | None  # The layer's number, if the part needs it as a plain int.
+    own: PyTree
+    stock: PyTree
 
 
-def _averages_tokens(params: PyTree, config: ModelConfig) -> bool:
+def measure(config: ModelConfig) -> Measures:
+    parts = Parts(config)
+    pairs = list(_pairs(parts))
+    kinds = [(_class_names(part), by_name(part)) for part in (parts.embedding, parts.head)]
+    kinds += [(_class_names(layer.params), by_name(layer.params)) for layer in parts.stacks.layers]
+    declared = Measures(
+        further_weights=_excess(pairs, _elements) - _tied_excess(parts),
+        further_flops=2 * _excess(pairs, lambda part: _elements(part, "matrix")),  # A guess, unless the trace has one.
+        weights=[(weight_name(name), each.role, math.prod(each.shape)) for name, each in by_name(parts.params).items()],
+        unsplit_weights=_excess(pairs, _unsplit_elements),
+        kinds=hashlib.sha256(repr(kinds).encode()).hexdigest(),
+    )
     try:
-        jaxpr = trace_block(params, config, with_padding=True).jaxpr
-    except Exception:  # This is the user's code. Training will show the error in full.
-        return True
+        return _with_traces(declared, parts, pairs)
+    except InputError as error:
+        return declared._replace(uncounted="its block cannot be traced", problem=str(error), averages_tokens=True)
+    except Exception as error:  # This is the user's code. Training will show the error in full.
+        reason = f"its block cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+        return declared._replace(uncounted=reason, averages_tokens=True)
+
+
+def _pairs(parts: Parts) -> Iterator[_Pair]:
+    for layer, numbers, _ in parts.stacks.groups:
+        number = None if parts.stacks.looped else numbers[0]
+        yield _Pair(layer.config, len(numbers), number, layer.params, Block.declare(layer.config))
+    config = parts.settings_of_ends
+    embedding, head = Embedding.declare(config), Head.declare(config)
+    head = Head.declare(config, table=embedding.table) if config.tie_embeddings else head
+    yield _Pair(config, 1, config.num_layers, parts.embedding, embedding)
+    yield _Pair(config, 1, config.num_layers, parts.head, head)
+
+
+def _with_traces(declared: Measures, parts: Parts, pairs: list[_Pair]) -> Measures:
+    own, stock = parts.traces, [trace_part(pair.stock, pair.config) for pair in pairs]
+    config = parts.config
+
+    def total(traces: list[Trace], count: Callable[[Any], Any]) -> Any:
+        return sum(pair.copies * count(trace.jaxpr) for pair, trace in zip(pairs, traces, strict=True))
+
+    def saved_ratio(recompute: str) -> float:
+        inputs = config.num_layers * config.max_seq_len * config.hidden_dim
+        ours, usual = (inputs + total(each, lambda jaxpr: saved_elements(jaxpr, recompute)) for each in (own, stock))
+        return round(ours / usual, 3)
+
+    working, usual = (max(working_elements(trace.jaxpr) for trace in each) for each in (own, stock))
+    measures = declared._replace(
+        saved=[saved_ratio(recompute) for recompute in ("none", "selective", "full")],
+        working=round(max(working - usual, 0) / max(saved_elements(each.jaxpr, "none") for each in stock), 3),
+        unused=sorted({name for pair, trace in zip(pairs, own, strict=True) for name in _unused(pair.own, trace)}),
+        digest=digest_of(parts),
+        averages_tokens=any(map(_averages_tokens, pairs[:-2])),
+        problem=next(problems_in(own), None),
+    )
+    try:
+        flops = round((total(own, flops_of) - total(stock, flops_of)) / config.max_seq_len)
+    except Uncountable as error:
+        return measures._replace(uncounted=f"its block has {error}", earlier_fault=_earlier_fault(own))
+    was_miscounted = not parts.stacks.looped or any(map(_was_miscounted, parts.block_traces))
+    miscount = "its FLOPs may have been miscounted" if was_miscounted else None
+    return measures._replace(further_flops=flops, earlier_fault=_earlier_fault(own) or miscount)
+
+
+def _earlier_fault(traces: list[Trace]) -> str | None:
+    if any(trace.has_lost_routing for trace in traces):
+        return "its experts were trained without their router's losses"
+    if any(len(set(trace.observed)) < len(trace.observed) for trace in traces):
+        return "one of its observations replaced another"
+    return None
+
+
+def _was_miscounted(trace: Trace) -> bool:
+    """Release 9edbce0 counted the products, and each call of attention once."""
+    attention = sum(
+        math.prod(query[:3]) * min(window or key[1], key[1]) * (2 * query[3] + 2 * value[3] + 3)
+        for query, key, value, window, _ in trace.attention
+    )
+    return flops_of(trace.jaxpr) != flops_of(trace.jaxpr, products_only=True) + attention
+
+
+def _averages_tokens(pair: _Pair) -> bool:
+    jaxpr = trace_part(pair.own, pair.config, pair.layer, with_padding=True).jaxpr
     return any(variable is jaxpr.invars[-1] for equation in jaxpr.eqns for variable in equation.invars)
+
+
+def _unused(params: PyTree, trace: Trace) -> Iterator[str]:
+    """Yield the trained weights that are never read."""
+    read = {id(variable) for equation in trace.jaxpr.eqns for variable in equation.invars}
+    read.update(map(id, trace.jaxpr.outvars))
+    for (name, declared), variable in zip(by_name(params).items(), trace.jaxpr.invars, strict=False):
+        if id(variable) not in read and declared.role != "state":
+            yield name
+
+
+def _excess(pairs: list[_Pair], count: Callable[[PyTree], int]) -> int:
+    return sum(pair.copies * (count(pair.own) - count(pair.stock)) for pair in pairs)
+
+
+def _tied_excess(parts: Parts) -> int:
+    """A tied table is a part of both ends, but is stored once."""
+    config = parts.config
+    return _elements(parts.head.table) - config.vocab_size * config.hidden_dim if config.tie_embeddings else 0
 
 
 def _class_names(part: Any) -> list[Any]:
@@ -56,45 +139,9 @@ def _class_names(part: Any) -> list[Any]:
     return [type(part).__name__, *map(_class_names, children)]
 
 
-def _elements(block: PyTree, role: str | None = None) -> int:
-    return sum(math.prod(each.shape) for each in jax.tree.leaves(block) if role in (None, each.role))
+def _unsplit_elements(part: PyTree) -> int:
+    return sum(math.prod(each.shape) for each in jax.tree.leaves(part) if "embed" not in each.axes)
 
 
-def _trace(params: PyTree, config: ModelConfig) -> tuple[int, set[str]]:
-    """Return the FLOPs per token, and the trained weights that are never read.
-
-    FLOPs are counted as in `Architecture`: the matrix products, and attention over the whole sequence or window.
-    """
-    jaxpr, calls, _ = trace_block(params, config)
-    attention = sum(
-        math.prod(query[:3]) * min(window or key[1], key[1]) * (2 * query[3] + 2 * value[3] + 3)
-        for query, key, value, window in calls
-    )
-    read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
-    weights = zip(by_name(params).items(), jaxpr.invars, strict=False)
-    unused = {name for (name, declared), variable in weights if id(variable) not in read and declared.role != "state"}
-    return round((_products(jaxpr) + attention) / config.max_seq_len), unused
-
-
-def _products(jaxpr: Any) -> int:
-    total = 0
-    for equation in jaxpr.eqns:
-        name, settings = equation.primitive.name, equation.params
-        inner = [_products(each) for each in jaxprs_in_params(settings)]
-        if name in _UNCOUNTABLE and (name != "while" or any(inner)):
-            raise _Uncountable(_UNCOUNTABLE[name])
-        if name == "cond" and len(set(inner)) > 1:
-            raise _Uncountable("branches of unequal cost")
-        total += max(inner) if name == "cond" else sum(inner) * settings.get("length", 1)
-        if name in ("dot_general", "ragged_dot_general", "conv_general_dilated"):
-            total += 2 * equation.outvars[0].aval.size * _summed_length(equation)
-    return total
-
-
-def _summed_length(equation: Any) -> int:
-    """Return how many products are added for each element of the result."""
-    left, right, settings = equation.invars[0].aval, equation.invars[1].aval, equation.params
-    if equation.primitive.name == "conv_general_dilated":
-        return right.size // right.shape[settings["dimension_numbers"].rhs_spec[0]]
-    numbers = settings.get("dimension_numbers") or settings["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    return math.prod(left.shape[axis] for axis in numbers[0][0])
+def _elements(part: PyTree, role: str | None = None) -> int:
+    return sum(math.prod(each.shape) for each in jax.tree.leaves(part) if role in (None, each.role))

@@ -14,8 +14,11 @@ import safetensors.numpy
 
 from infra import InputError
 from infra.storage import store_for
-from steps.core.model.transformer import Transformer, Weights
-from steps.formats.huggingface.family_records import FAMILIES, Family
+from steps.config.model.settings import ModelConfig
+from steps.core.model.parts import Weights
+from steps.core.model.transformer import Transformer
+from steps.formats.huggingface.family import Family
+from steps.formats.huggingface.family_records import FAMILIES
 from steps.formats.huggingface.model_families import check_weights_suit, to_huggingface
 from steps.formats.tokens.tokenizer_files import read_json, write_json
 
@@ -23,7 +26,7 @@ _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F6
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _SHARD_BYTES = 4 * 10**9
 # Older models store RoPE's frequencies and the causal mask, which transformers also computes afresh.
-_NOT_WEIGHTS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_NOT_WEIGHTS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".attention.bias", ".attention.masked_bias")
 
 
 class _Piece(NamedTuple):
@@ -31,21 +34,22 @@ class _Piece(NamedTuple):
 
     tensor: str
     view: np.ndarray  # It is laid out as their tensor is.
-    axis: int  # Their tensor joins `parts` such pieces along this axis.
-    place: int
-    parts: int
+    axis: int = 0  # Their tensor joins pieces along this axis,
+    place: int = 0  # in the order of this number,
+    heads: int = 1  # and does so for each of so many heads in turn.
 
 
 def load_weights(folder: str, model: Transformer, target: Weights) -> Weights:
     """Load a Hugging Face model's weights, with the shapes, types and shardings of `target`."""
     config, family = model.config, check_weights_suit(folder, model.config)
-    tensors, arrays = _Tensors(folder), []
+    tensors, arrays, widths = _Tensors(folder), [], defaultdict[str, dict[int, int]](dict)
+    for ours, layers, leaf in model.named_weights(target):
+        for piece in _pieces(family, ours, layers, np.broadcast_to(0, leaf.shape), config):
+            widths[piece.tensor][piece.place] = piece.view.shape[piece.axis]
     for ours, layers, leaf in model.named_weights(target):
         whole = np.zeros(leaf.shape, leaf.dtype)
-        for piece in _pieces(family, ours, layers, whole, config.vocab_size):
-            shape = list(piece.view.shape)
-            shape[piece.axis] *= piece.parts
-            piece.view[...] = np.split(tensors.take(piece.tensor, tuple(shape)), piece.parts, piece.axis)[piece.place]
+        for piece in _pieces(family, ours, layers, whole, config):
+            piece.view[...] = _cut_out(piece, widths[piece.tensor], tensors)
         arrays.append(jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__))
     if config.tie_embeddings and (output := family.tensors["output"]) in tensors.unread:
         table = config.vocab_size, config.hidden_dim
@@ -54,7 +58,10 @@ def load_weights(folder: str, model: Transformer, target: Weights) -> Weights:
                 f"the config.json in {folder} ties the embeddings, but its {output} differs from them; "
                 'set "tie_word_embeddings" to false there'
             )
-    if extra := [name for name in sorted(tensors.unread) if not name.endswith(_NOT_WEIGHTS)]:
+    unused = _further_predictors(folder, config)
+    if extra := [
+        name for name in sorted(tensors.unread) if not (name.endswith(_NOT_WEIGHTS) or name.startswith(unused))
+    ]:
         raise InputError(f"Stepstone's model has no place for the weight {extra[0]} in {folder}")
     return jax.tree.unflatten(jax.tree.structure(target), arrays)
 
@@ -63,7 +70,7 @@ def save_weights(folder: str, model: Transformer, weights: Weights, about: dict[
     """Write the weights, and `about` as their config.json."""
     store, about, joined = store_for(folder), about or to_huggingface(model.config), defaultdict(list)
     for ours, layers, weight in model.named_weights(weights):
-        for piece in _pieces(FAMILIES[about["model_type"]], ours, layers, np.asarray(weight), model.config.vocab_size):
+        for piece in _pieces(FAMILIES[about["model_type"]], ours, layers, np.asarray(weight), model.config):
             joined[piece.tensor].append(piece)
     views = {name: _join(pieces) for name, pieces in joined.items()}
     ends = itertools.accumulate(view.nbytes for view in views.values())
@@ -85,24 +92,55 @@ def save_weights(folder: str, model: Transformer, weights: Weights, about: dict[
     write_json(f"{folder}/config.json", about | {"dtype": str(weights.embedding.dtype)})
 
 
-def _pieces(family: Family, ours: str, layers: list[int], whole: np.ndarray, vocab_size: int) -> Iterator[_Piece]:
+def _further_predictors(folder: str, config: ModelConfig) -> tuple[str, ...]:
+    """Return the prefixes of the layers that predict further tokens, which transformers leaves out too."""
+    given = read_json(f"{folder}/config.json") or {}
+    count = given.get("num_nextn_predict_layers") or given.get("num_mtp_layers") or 0
+    return "mtp.", *(f"model.layers.{config.num_layers + n}." for n in range(count))
+
+
+def _pieces(family: Family, ours: str, layers: list[int], whole: np.ndarray, config: ModelConfig) -> Iterator[_Piece]:
     """Hugging Face has a separate tensor for each layer, and mostly for each expert."""
-    if (template := family.tensors.get(ours)) is None:
+    has_delta_net = layers and config.at_layer(layers[0]).delta_net
+    names = family.delta_tensors if has_delta_net and ours in family.delta_tensors else family.tensors
+    if (template := names.get(ours)) is None:
         raise InputError(f"a Hugging Face model has nothing for the weight {ours}")
     if not layers:
-        yield _Piece(template, whole[:vocab_size] if ours in ("embedding", "output") else whole, 0, 0, 1)
+        yield _Piece(template, whole[: config.vocab_size] if ours in ("embedding", "output") else whole)
         return
-    fused = [name for name, theirs in family.tensors.items() if theirs == template]
+    place = list(names).index(ours)
+    heads = next((count(config) for part, count in family.interleaved.items() if part in template), 1)
     for layer, part in zip(layers, whole, strict=True):
         for expert, view in enumerate(part if "{expert}" in template else [part]):
-            flips = family.transposes and view.ndim > 1
             name = template.format(layer=layer, expert=expert)
-            yield _Piece(name, view.mT if flips else view, -2 if flips else -1, fused.index(ours), len(fused))
+            if ours.endswith("_conv"):  # PyTorch lays a convolution out as (channels, 1, taps).
+                yield _Piece(name, view.T[:, None], 0, place)
+            elif family.transposes and view.ndim > 1:
+                yield _Piece(name, view.mT, view.ndim - 2, place, heads)
+            else:
+                yield _Piece(name, view, view.ndim - 1, place, heads)
+
+
+def _by_head(array: np.ndarray, piece: _Piece) -> np.ndarray:
+    return array.reshape(*array.shape[: piece.axis], piece.heads, -1, *array.shape[piece.axis + 1 :])
+
+
+def _cut_out(piece: _Piece, widths: dict[int, int], tensors: "_Tensors") -> np.ndarray:
+    """`widths` has the width of each piece of the tensor, by its place."""
+    shape = list(piece.view.shape)
+    shape[piece.axis] = sum(widths.values())
+    start = sum(width for place, width in widths.items() if place < piece.place) // piece.heads
+    own = slice(start, start + widths[piece.place] // piece.heads)
+    whole = _by_head(tensors.take(piece.tensor, tuple(shape)), piece)
+    return whole[(slice(None),) * (piece.axis + 1) + (own,)].reshape(piece.view.shape)
 
 
 def _join(pieces: list[_Piece]) -> np.ndarray:
-    views = [piece.view for piece in sorted(pieces, key=lambda piece: piece.place)]
-    return views[0] if len(views) == 1 else np.concatenate(views, pieces[0].axis)
+    first, *others = pieces = sorted(pieces, key=lambda piece: piece.place)
+    if not others:
+        return first.view
+    joined = np.concatenate([_by_head(piece.view, piece) for piece in pieces], first.axis + 1)
+    return joined.reshape(*first.view.shape[: first.axis], -1, *first.view.shape[first.axis + 1 :])
 
 
 class _Tensors:

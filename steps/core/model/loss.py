@@ -12,25 +12,31 @@ from jaxtyping import Array, Bool, Float, Int
 from steps.config.model.settings import ModelConfig
 from steps.core.axes import BATCH_AXES, MESH_AXES, sum_copies, sum_over
 from steps.core.batches.inputs import Batch
-from steps.core.blocks.context import Report, Routing
+from steps.core.blocks.channels.reports import Report, Routing
+from steps.core.blocks.place import Targets
+from steps.core.blocks.primitives import as_rows
 from steps.core.blocks.token_weights import TokenWeights, padding_in, real_tokens
 from steps.core.blocks.unit_scaling import loss_factor
-from steps.core.kernels.cross_entropy import Head, chunk_size, losses_and_first_choices, token_losses, weighted_loss
-from steps.core.model.transformer import Transformer, Weights
+from steps.core.kernels.cross_entropy import losses_and_first_choices, token_losses, weighted_loss
+from steps.core.model.parts import Weights
+from steps.core.model.transformer import Transformer
 
 
 class Losses(NamedTuple):
     """The losses of one step, averaged over the global batch."""
 
     cross_entropy: Float[Array, ""]
-    reports: list[Report]  # For each group of layers, stacked by layer.
+    reports: list[Report]  # For each group of layers, stacked by layer, and then for the two ends.
     padding: Int[Array, ""] | None = None  # With conversations, how many places of the global batch are padding.
 
     @property
     def routing(self) -> Routing | None:
         """The figures of all layers that have experts. It is for the host, once the losses have been fetched."""
-        routed = [report.routing for report in self.reports if report.routing]
-        return jax.tree.map(lambda *groups: np.concatenate(groups), *routed) if routed else None
+        if not (routed := [routing for report in self.reports for routing in report.routings]):
+            return None
+        most = max(each.load.shape[-1] for each in routed)  # Two parts may differ in their number of experts.
+        padded = [(*each[:2], np.pad(each.load, [(0, 0), (0, most - each.load.shape[-1])])) for each in routed]
+        return Routing(*jax.tree.map(lambda *groups: np.concatenate(groups), *padded))
 
 
 def loss_and_gradients(
@@ -39,6 +45,7 @@ def loss_and_gradients(
     batch: Batch,
     loss_scale: Array,
     random_key: Array,
+    step: Array,
     *,
     z_loss_weight: float,
     micro_batch_size: int,
@@ -62,11 +69,14 @@ def loss_and_gradients(
     def objective(weights: Weights, micro: Batch, rows: Array) -> tuple[Array, Losses]:
         random_keys = jax.vmap(jax.random.fold_in, (None, 0))(random_key, rows)
         token_weights = None if token_share is None else TokenWeights.of(micro, token_share)
-        hidden, reports = model.hidden(weights, micro.tokens, micro.segments, random_keys, token_weights)
-        table, share = model.output_table(weights), micro.scored.ravel() / tokens
-        head = _head(model, table, share.size, z_loss_weight)
+        shares = micro.scored / tokens
+        targets = Targets(micro.targets, shares, loss_scale, sequences)
+        place = model.place_of(micro.tokens, micro.segments, step)
+        place = place._replace(targets=targets, random_keys=random_keys, token_weights=token_weights)
+        logits, reports, _ = model.run(weights, place)
+        settings, share = logits.settings(model.config, model.platform, z_loss_weight), shares.ravel()
         total, losses = weighted_loss(
-            head, hidden.reshape(share.size, -1), table, micro.targets.ravel(), loss_scale * share
+            settings, as_rows(logits.x), logits.table, micro.targets.ravel(), loss_scale * share
         )
         for term in _further_terms(reports, model.config):
             total += loss_scale * jnp.sum(term) / sequences
@@ -91,36 +101,30 @@ def loss_and_gradients(
 
 def _further_terms(reports: list[Report], config: ModelConfig) -> Iterator[Array]:
     for report in reports:
-        if routing := report.routing:
+        for routing in report.routings:
             yield config.balance_loss_weight * routing.balance_loss + config.router_z_loss_weight * routing.z_loss
         yield from report.losses.values()
 
 
-def log_probabilities(model: Transformer, weights: Weights, batch: Batch) -> Float[Array, "batch seq"]:
+def log_probabilities(model: Transformer, weights: Weights, step: Array, batch: Batch) -> Float[Array, "batch seq"]:
     """The log-probability of each target, whether it is scored or not."""
-    hidden, _ = model.hidden(weights, batch.tokens, batch.segments)
-    table = model.output_table(weights)
-    losses = token_losses(
-        _head(model, table, batch.tokens.size), hidden.reshape(batch.tokens.size, -1), table, batch.targets.ravel()
-    )
-    return -losses.reshape(batch.tokens.shape)
+    logits = model.run(weights, model.place_of(batch.tokens, batch.segments, step)).logits
+    settings = logits.settings(model.config, model.platform)
+    return -token_losses(settings, as_rows(logits.x), logits.table, batch.targets.ravel()).reshape(batch.tokens.shape)
 
 
 def picked_log_probabilities(
     model: Transformer,
     weights: Weights,
+    step: Array,
     tokens: Int[Array, "batch seq"],
     segments: Int[Array, "batch seq"],
     positions: Int[Array, "batch picks"],
     targets: Int[Array, "batch picks"],
 ) -> tuple[Float[Array, "batch picks"], Bool[Array, "batch picks"]]:
     """The log-probability of each target after the token at its position, and whether it is the likeliest there."""
-    hidden, _ = model.hidden(weights, tokens, segments)
-    picked = jnp.take_along_axis(hidden, positions[..., None], axis=1).reshape(targets.size, -1)
-    table = model.output_table(weights)
-    losses, choices = losses_and_first_choices(_head(model, table, targets.size), picked, table, targets.ravel())
+    logits = model.run(weights, model.place_of(tokens, segments, step)).logits
+    picked = logits._replace(x=jnp.take_along_axis(logits.x, positions[..., None], axis=1))
+    settings = picked.settings(model.config, model.platform)
+    losses, choices = losses_and_first_choices(settings, as_rows(picked.x), picked.table, targets.ravel())
     return -losses.reshape(targets.shape), choices.reshape(targets.shape) == targets
-
-
-def _head(model: Transformer, table: Array, tokens: int, z_loss_weight: float = 0.0) -> Head:
-    return Head(model.config.vocab_size, chunk_size(tokens, len(table), model.platform), z_loss_weight)

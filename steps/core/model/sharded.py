@@ -2,23 +2,26 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from infra import InputError
 from steps.config.mesh import MeshShape
+from steps.config.precision import Precision
 from steps.core import axes
 from steps.core.axes import Param
 from steps.core.batches.inputs import FIRST_CONVERSATION, Batch
+from steps.core.kernels.kernel_set import KernelSet
 from steps.core.mesh.overlap import overlap_options
 from steps.core.model import loss
-from steps.core.model.transformer import Transformer, Weights
+from steps.core.model.parts import Weights
+from steps.core.model.transformer import Transformer
 from steps.planner.estimate import Estimate
 from steps.planner.run_layout import mesh_of, padded_vocab_of
 
@@ -30,6 +33,7 @@ class ShardedModel:
 
     Attributes:
         micro_batch_size: How many sequences one device takes at once.
+        step: The training step that made the weights, which a user's own parts can read.
         padded_vocab: The number of rows in the embedding and output tables, padded to divide over the tensor axis.
     """
 
@@ -43,8 +47,10 @@ class ShardedModel:
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.weight_specs: Weights = jax.tree.map(lambda declared: declared.spec, transformer.params)
         self.weights: Weights = jax.tree.map(self._abstract_weight, transformer.params)
+        self._devices = devices
+        self.step = np.int32(0)
         self._log_probabilities = self._scorer(transformer)
-        self._log_probabilities_apart = self._scorer(replace(transformer, has_conversations=True))
+        self._log_probabilities_apart = self._scorer(transformer.with_changes(has_conversations=True))
         self._has_conversations = jax.jit(
             lambda segments: jnp.any(segments >= FIRST_CONVERSATION), out_shardings=self.replicated
         )
@@ -60,18 +66,28 @@ class ShardedModel:
         """The size of a batch that is known to fit, and to divide over the mesh."""
         return self.micro_batch_size * self.shape.batch_shards
 
-    def with_weights(self, weights: Weights) -> Self:
+    def with_weights(self, weights: Weights, step: int = 0) -> Self:
         """Return a copy of the model with these weights. The copy shares the compiled functions."""
         model = copy.copy(self)
-        model.weights = weights
+        model.weights, model.step = weights, np.int32(step)
         return model
+
+    def in_float32(self, micro_batch_size: int, **changes: Any) -> Self:
+        """Return the same weights on the same mesh, computing in float32 with the portable kernels."""
+        exact: dict[str, Any] = {
+            "precision": Precision.parse("float32"),
+            "kernels": KernelSet(self.transformer.platform),
+        }
+        transformer = self.transformer.with_changes(recompute="none", **exact, **changes)
+        model = type(self)(transformer, self.shape, self._devices, self.padded_vocab, micro_batch_size)
+        return model.with_weights(self.weights, int(self.step))
 
     def log_probabilities(self, batch: Batch) -> Float[Array, "batch seq"]:
         """The log-probability of each target, sharded like the batch. It is compiled once for each shape of batch."""
         is_masked = self.config.mask_documents or self.transformer.has_conversations
         if not is_masked and self._has_conversations(batch.segments):
-            return self._log_probabilities_apart(self.weights, batch)
-        return self._log_probabilities(self.weights, batch)
+            return self._log_probabilities_apart(self.weights, self.step, batch)
+        return self._log_probabilities(self.weights, self.step, batch)
 
     def nats(self, batch: Batch) -> float:
         """The cross-entropy of a batch, summed over its scored tokens. Every host gets the same number."""
@@ -116,7 +132,9 @@ class ShardedModel:
 
     def _scorer(self, transformer: Transformer) -> Any:
         by_row = self.batch_sharding.spec
-        return self.jit(self.on_devices(partial(loss.log_probabilities, transformer), [by_row], by_row))
+        return self.jit(
+            self.on_devices(partial(loss.log_probabilities, transformer), [PartitionSpec(), by_row], by_row)
+        )
 
     def _abstract_weight(self, declared: Param) -> jax.ShapeDtypeStruct:
         padding = declared.padding(self.padded_vocab)

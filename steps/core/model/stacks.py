@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from infra import InputError
 from steps.config.model.settings import ModelConfig
@@ -33,17 +33,19 @@ class LayerGroup(NamedTuple):
     rows: range
 
 
-# It takes the input, the block, its group's first layer, its number and an extra input. It adds an extra output.
-Visit = Callable[[Array, Any, Layer, Any, Any], tuple[Array, Any]]
+# It takes the carry, the block, the index of its group, its number and an extra input. It adds an extra output.
+Visit = Callable[[Any, Any, int, Any, Any], tuple[Any, Any]]
 
 
 class Stacks:
-    def __init__(self, config: ModelConfig) -> None:
+    """Without `looped`, each layer is a group of its own, and gets its number as a plain int."""
+
+    def __init__(self, config: ModelConfig, *, looped: bool = True) -> None:
+        self.looped = looped
         self.layers: list[Layer] = []
         layouts: list[dict[str, Any]] = []
         for settings, block in declare_layers(config):
-            _check_declarations(block)
-            _check_states(block)
+            check_declarations(block)
             if (layout := by_name(block)) not in layouts:
                 layouts.append(layout)
             stack = layouts.index(layout)
@@ -56,16 +58,16 @@ class Stacks:
         return [number for number, layer in enumerate(self.layers) if layer.stack == stack]
 
     def run(
-        self, visit: Visit, x: Array, blocks: PyTree, extras: Sequence[Any] | None = None, *, unroll: bool = False
-    ) -> tuple[Array, list[Any]]:
+        self, visit: Visit, x: Any, blocks: PyTree, extras: Sequence[Any] | None = None, *, unroll: bool = False
+    ) -> tuple[Any, list[Any]]:
         """Pass `x` through all layers. The extra inputs and outputs are listed by group, and stacked by layer."""
         outputs: list[Any] = []
         for loop in self._loops:
 
-            def body(x: Array, inputs: list[Any], loop: list[LayerGroup] = loop) -> tuple[Array, list[Any]]:
+            def body(x: Any, inputs: list[Any], first: int = len(outputs)) -> tuple[Any, list[Any]]:
                 found = []
-                for group, (number, block, extra) in zip(loop, inputs, strict=True):
-                    x, output = visit(x, block, group.first, number, extra)
+                for place, (number, block, extra) in enumerate(inputs, first):
+                    x, output = visit(x, block, place, number, extra)
                     found.append(output)
                 return x, found
 
@@ -73,7 +75,7 @@ class Stacks:
                 (group.numbers, self.blocks_of(group, blocks), extras[place] if extras else None)
                 for place, group in enumerate(loop, len(outputs))
             ]
-            if unroll:
+            if unroll or not self.looped:
                 x, found = _unrolled(body, x, inputs)
             else:
                 x, found = lax.scan(body, x, [(jnp.array(numbers), *rest) for numbers, *rest in inputs])
@@ -87,8 +89,9 @@ class Stacks:
         return jax.tree.unflatten(jax.tree.structure(group.first.params), leaves)
 
     def _stacked_params(self, stack: int) -> PyTree:
-        numbers = self.numbers_in(stack)
-        return jax.tree.map(lambda declared: declared.stacked(len(numbers)), self.layers[numbers[0]].params)
+        blocks = [self.layers[number].params for number in self.numbers_in(stack)]
+        by_weight = zip(*map(jax.tree.leaves, blocks), strict=True)
+        return jax.tree.unflatten(jax.tree.structure(blocks[0]), map(Param.stack, by_weight))
 
     def _find_loops(self) -> Iterator[list[LayerGroup]]:
         """From the first layer on, take the repeating pattern that covers most layers, or else a single layer."""
@@ -96,7 +99,7 @@ class Stacks:
         codes, start = [kinds.index(kind) for kind in kinds], 0
         while rest := codes[start:]:
             options = [(period, _repeats(rest, period)) for period in range(1, len(rest) // 2 + 1)]
-            repeating = [option for option in options if option[1] > 1]
+            repeating = [option for option in options if option[1] > 1 and self.looped]
             period, repeats = max(repeating, key=lambda option: option[0] * option[1], default=(1, 1))
             pattern, end = self.layers[start : start + period], start + period * repeats
             strides = [sum(other.stack == layer.stack for other in pattern) for layer in pattern]
@@ -128,13 +131,14 @@ def as_list(blocks: PyTree) -> list[PyTree]:
     return list(blocks) if type(blocks) is tuple else [blocks]
 
 
-def _check_declarations(block: PyTree) -> None:
+def check_declarations(block: PyTree) -> None:
     for name, leaf in by_name(block).items():
         if not name:
             raise InputError(f"a block is declared as in MyBlock.declare(self), and this is {leaf!r:.80}")
         if not isinstance(leaf, Param):
             remedy = "declare a weight with param(...), and a constant with eqx.field(static=True)"
             raise InputError(f"the block's {name} is a {type(leaf).__name__}; {remedy}")
+    _check_states(block)
 
 
 def _check_states(part: PyTree, name: str = "") -> None:
@@ -154,7 +158,7 @@ def _repeats(codes: list[int], period: int) -> int:
     return count
 
 
-def _unrolled(body: Callable[..., Any], x: Array, inputs: list[Any]) -> tuple[Array, Any]:
+def _unrolled(body: Callable[..., Any], x: Any, inputs: list[Any]) -> tuple[Any, Any]:
     outputs = []
     for index in range(len(inputs[0][0])):
         x, found = body(x, jax.tree.map(lambda stack: stack[index], inputs))  # noqa: B023

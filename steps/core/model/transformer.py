@@ -1,44 +1,52 @@
-"""The model: from tokens to the hidden states that the output layer reads. All of it runs under `shard_map`."""
+"""The model's one forward pass, for training, scoring and generation. All of it runs under `shard_map`."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
+from infra import InputError
 from steps.config.model.settings import ModelConfig
 from steps.config.precision import Precision
-from steps.core.axes import by_name, gather, param, sum_over
+from steps.core.axes import by_name, gather
 from steps.core.batches.inputs import FIRST_CONVERSATION
 from steps.core.blocks import unit_scaling
-from steps.core.blocks.context import Context, Report, dropout, key_for, unwatched
-from steps.core.blocks.positions import Rotation, positions_in, rotation_at
-from steps.core.blocks.primitives import Hidden, Norm
-from steps.core.blocks.token_weights import TokenWeights
-from steps.core.kernels.attention import attention
-from steps.core.kernels.dropout_attention import dropout_attention
+from steps.core.blocks.block import Block
+from steps.core.blocks.channels.memory import Kept
+from steps.core.blocks.channels.reports import Report, Routing
+from steps.core.blocks.channels.shared_values import Store, Wanted, empty_store, with_written
+from steps.core.blocks.context import Context, dropout, unwatched
+from steps.core.blocks.ends import Logits
+from steps.core.blocks.place import Place
+from steps.core.blocks.primitives import Hidden
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.kernels.saving import policy_for
-from steps.core.model.block_trace import trace_block
-from steps.core.model.stacks import Layer, Stacks
+from steps.core.model.block_trace import Trace, problems_in
+from steps.core.model.contexts import Contexts
+from steps.core.model.parts import Parts, Weights, weight_name
+from steps.core.model.stacks import Stacks
 
 _MOST_LAYERS_UNROLLED = 4
 
 
-class Weights(eqx.Module):
-    embedding: Array
-    embedding_norm: Norm | None
-    blocks: Any  # A block whose weights have a first axis of layers, or a tuple of such blocks. See `stacks`.
-    final_norm: Norm | None
-    output: Array | None
-    output_bias: Array | None
-    positions: Array | None = None
+class Past(NamedTuple):
+    """What the parts keep between the passes of a generation."""
+
+    embedding: Kept | None = None
+    layers: list[Kept] | None = None  # For each group of layers, stacked by layer.
+    head: Kept | None = None
+
+
+class Result(NamedTuple):
+    logits: Logits
+    reports: list[Report]  # In training: for each group of layers, stacked by layer, and then for the two ends.
+    past: Past
 
 
 @dataclass(frozen=True)
@@ -56,136 +64,111 @@ class Transformer:
         return self.kernels.platform
 
     @cached_property
-    def stacks(self) -> Stacks:
-        return Stacks(self.config)
+    def parts(self) -> Parts:
+        return Parts(self.config)
 
-    @cached_property
+    @property
+    def stacks(self) -> Stacks:
+        return self.parts.stacks
+
+    @property
     def params(self) -> Weights:
-        config = self.config
-        positions = param("embedding", positions=config.learned_positions or 0, embed=config.hidden_dim)
-        table = partial(param, vocab=config.vocab_size, embed=config.hidden_dim)
-        return Weights(
-            embedding=table("embedding"),
-            embedding_norm=Norm.declare(config) if config.embedding_norm else None,
-            blocks=self.stacks.params,
-            final_norm=Norm.declare(config) if config.norm_placement != "post" else None,
-            output=None if config.tie_embeddings else table("output"),
-            output_bias=param("bias", vocab=config.vocab_size) if config.bias and config.output_bias else None,
-            positions=positions if config.learned_positions else None,
-        )
+        return self.parts.params
+
+    def with_changes(self, **changes: Any) -> "Transformer":
+        """Change any field but the config. The parts are kept, since declaring them again may define new classes."""
+        changed = replace(self, **changes)
+        vars(changed)["parts"] = self.parts
+        return changed
 
     def named_weights(self, weights: Weights) -> Iterator[tuple[str, list[int], Any]]:
         """Yield each weight with its name, less the number of its stack, and the layers along its first axis."""
         for name, weight in by_name(weights).items():
             stack = re.match(r"blocks\.(?:(\d+)\.)?", name)
             layers = self.stacks.numbers_in(int(stack[1] or 0)) if stack else []
-            yield f"blocks.{name[stack.end() :]}" if stack else name, layers, weight
+            yield weight_name(name), layers, weight
 
-    def hidden(
-        self,
-        weights: Weights,
-        tokens: Int[Array, "batch seq"],
-        segments: Int[Array, "batch seq"],
-        random_keys: Array | None = None,
-        token_weights: TokenWeights | None = None,
-    ) -> tuple[Hidden, list[Report]]:
-        """Return the final hidden states, and for each group of layers what they reported, stacked by layer.
+    def place_of(self, tokens: Int[Array, "batch seq"], segments: Int[Array, "batch seq"], step: Any) -> Place:
+        """`segments` are those of a `Batch`. Without `mask_documents`, only conversations count as documents."""
+        if self.config.mask_documents:
+            return Place.in_rows(tokens, segments, step)
+        conversations = jnp.where(segments >= FIRST_CONVERSATION, segments, 0) if self.has_conversations else None
+        return Place.in_rows(tokens, conversations, step)
 
-        `segments` numbers the documents in each sequence. Dropout needs `random_keys`, one for each sequence.
-        """
-        masked = self.config.mask_documents or self.has_conversations
-        if masked and not self.config.mask_documents:
-            segments = jnp.where(segments >= FIRST_CONVERSATION, segments, 0)
-        attend_in = partial(self._attention, segments if masked else None, random_keys)
-        positions = positions_in(segments if masked else jnp.zeros_like(segments))
-        rotations = self.rotations(positions)
+    def run(self, weights: Weights, place: Place, past: Past | None = None) -> Result:
+        """Pass tokens through the model. In generation, `past` is what the pass before returned."""
+        traces, wanted = self._own_traces, Wanted()
+        if place.targets and (problem := next(problems_in(traces), None)):
+            raise InputError(problem)
+        if any(trace.reads for trace in traces):
+            jax.eval_shape(lambda: self._run(weights, place, past or Past(), {}, wanted))
+        return self._run(weights, place, past or Past(), empty_store(wanted, self.config.num_layers), wanted)
+
+    @property
+    def _own_traces(self) -> list[Trace]:
+        """A stock model holds no surprises, so it is not traced."""
+        return self.parts.traces if self.config.has_own_block else []
+
+    def _run(self, weights: Weights, place: Place, past: Past, store: Store, wanted: Wanted) -> Result:
+        parts, precision = self.parts, self.precision
+        contexts = Contexts(place, [layer.config for layer in self.stacks.layers], self.kernels, wanted, self.watch)
+        embedding, head = parts.ends_with(weights)
+        settings, after_layers = parts.settings_of_ends, self.config.num_layers
+
+        # The table is gathered in float32, since a row's gradient is a sum over many tokens.
+        embedding = self._gather(embedding, parts.embedding, "float32")
+        first = contexts.of(embedding, settings, after_layers, precision.compute, store, past.embedding)
+        x = self.watch(embedding(first).astype(precision.compute), "embedding")
+        x = dropout(x, place.random_keys, self.config.dropout, "embedding")
+        store = with_written(store, first.shared_values.written, None)
+
+        x, store, reports, kept = self._run_layers(x, store, weights.blocks, contexts, past.layers)
+
+        head = self._gather(head, parts.head, precision.output)
+        last = contexts.of(head, settings, after_layers, precision.output, store, past.head)
+        logits = head(x, last)
+        for end, trace in itertools.zip_longest((first, last), self._own_traces[-2:]):
+            reports.append(jax.tree.map(lambda value: value[None], _report_of(end, None, trace)))
+        return Result(logits, reports if place.targets else [], Past(first.memory.kept, kept, last.memory.kept))
+
+    def _run_layers(
+        self, x: Hidden, store: Store, blocks: PyTree, contexts: Contexts, past: list[Kept] | None
+    ) -> tuple[Hidden, Store, list[Any], list[Kept]]:
         # On a CPU, copying activations in and out of a loop's stack costs more than compiling a few layers.
         unroll = self.platform == "cpu" and self.config.num_layers <= _MOST_LAYERS_UNROLLED and self.recompute == "none"
 
-        def visit(x: Hidden, block: Any, layer: Layer, number: Any, _: None) -> tuple[Hidden, Report]:
-            def call(x: Hidden, block: Any, number: Any) -> tuple[Hidden, Report]:
-                config, report = layer.config, Report(None, {}, {}, {})
-                in_window = partial(attend_in(number), window=config.sliding_window)
-                context = Context(
-                    config,
-                    self.platform,
-                    rotations(config),
-                    in_window,
-                    number,
-                    self.watch,
-                    report,
-                    random_keys,
-                    self.kernels,
-                    token_weights,
-                )
-                x, routing = self.gather_block(block, layer)(x, context)
-                return x, report._replace(routing=routing)
+        def visit(carry: tuple[Hidden, Store], block: Any, index: int, number: Any, kept: Kept | None) -> Any:
+            (layer, numbers, _), traces = self.stacks.groups[index], self._own_traces
 
-            if unroll or self._must_run_once(layer):
-                return call(x, block, number)
-            # Unless a layer has a loop to itself, XLA would move its recomputation earlier, and keep the results.
-            numbers = next(group.numbers for group in self.stacks.groups if group.first is layer)
-            needs_barrier = len(numbers) == 1 or numbers.step > 1
-            return jax.checkpoint(call, prevent_cse=needs_barrier, policy=policy_for(self.recompute))(x, block, number)
+            def call(x: Hidden, store: Store, block: Any) -> Any:
+                block = self._gather(block, layer.params, self.precision.compute)
+                context = contexts.of(block, layer.config, number, self.precision.compute, store, kept)
+                y, routing = block(x, context)
+                if type(block).__call__ is not Block.__call__:  # The stock block shows each of its branches.
+                    y = self.watch(y, "output", number)
+                report = _report_of(context, routing, traces[index] if traces else None)
+                return y.astype(x.dtype), context.shared_values.written, report, context.memory.kept
 
-        x = dropout(self.embed(weights, tokens, positions), random_keys, self.config.dropout, "embedding")
-        x, reports = self.stacks.run(visit, x, weights.blocks, unroll=unroll)
-        return self.finish(weights, x), reports
+            # A layer that reports to the host is not recomputed, not even in part, unless the run asks for that.
+            reports_to_host = self.watch is not unwatched or (bool(traces) and traces[index].calls_the_host)
+            if not (unroll or (reports_to_host and self.recompute == "none")):
+                # Unless a layer has a loop to itself, XLA would move its recomputation earlier, and keep the results.
+                needs_barrier = len(numbers) == 1 or numbers.step > 1
+                call = jax.checkpoint(call, prevent_cse=needs_barrier, policy=policy_for(self.recompute))
+            x, written, report, kept = call(*carry, block)
+            return (x, with_written(carry[1], written, number)), (report, kept)
 
-    def _attention(self, segments: Array | None, random_keys: Array | None, layer: Any) -> Callable[..., Array]:
-        if random_keys is None or not (rate := self.config.attention_dropout):
-            return partial(attention, segments=segments, kernels=self.kernels)
-        own_keys = jax.vmap(lambda key: key_for(key, layer, "attention weights"))(random_keys)
-        return partial(dropout_attention, segments=segments, random_keys=own_keys, rate=rate)
+        (x, store), outputs = self.stacks.run(visit, (x, store), blocks, past, unroll=unroll)
+        return x, store, [report for report, _ in outputs], [kept for _, kept in outputs]
 
-    def rotations(self, positions: Int[Array, "batch seq"]) -> Callable[[ModelConfig], Rotation]:
-        """Compute each of the layers' rotations once. Return a function that finds a layer's by its settings."""
-        configs = {(each.config.rope_theta, each.config.rope_scaling): each.config for each in self.stacks.layers}
-        computed = {key: rotation_at(positions, config) for key, config in configs.items()}
-        return lambda config: computed[config.rope_theta, config.rope_scaling]
-
-    def embed(self, weights: Weights, tokens: Int[Array, "batch seq"], positions: Int[Array, "batch seq"]) -> Hidden:
-        # The table is gathered in float32, since a row's gradient is a sum over many tokens.
-        table = self._gather(weights.embedding, self.params.embedding)
-        rows = tokens - lax.axis_index("tensor") * len(table)
-        found = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        x = sum_over("tensor", (found * self.config.embedding_scale).astype(self.precision.compute))
-        if weights.positions is not None:
-            x += self._gather(weights.positions, self.params.positions)[positions].astype(x.dtype)
-        if weights.embedding_norm:
-            x = self._gather(weights.embedding_norm, self.params.embedding_norm)(x, self.config)
-        return self.watch(x, "embedding")
-
-    def gather_block(self, block: Any, layer: Layer) -> Any:
-        return self._gather(block, layer.params, self.precision.compute)
-
-    def finish(self, weights: Weights, x: Hidden) -> Hidden:
-        """Return the output layer's input. If that layer has a bias, a column of ones is appended to multiply it."""
-        if weights.final_norm:
-            x = self._gather(weights.final_norm, self.params.final_norm)(x, self.config)
-        x = self.watch(x, "final").astype(self.precision.output)
-        x = unit_scaling.before_output(x, self.config) if self.config.unit_scale else x
-        return x if weights.output_bias is None else jnp.concatenate([x, jnp.ones_like(x[..., :1])], axis=-1)
-
-    def output_table(self, weights: Weights) -> Float[Array, "vocab embed"]:
-        table = weights.embedding if weights.output is None else weights.output
-        table = self._gather(table, self.params.output or self.params.embedding, self.precision.output)
-        if weights.output_bias is None:
-            return table
-        bias = self._gather(weights.output_bias, self.params.output_bias)
-        return jnp.concatenate([table, bias[:, None].astype(table.dtype)], axis=1)
-
-    def _must_run_once(self, layer: Layer) -> bool:
-        """A layer that reports to the host is not recomputed, not even in part, unless the run asks for that."""
-        if self.recompute != "none":
-            return False
-        is_watched = self.watch is not unwatched
-        return is_watched or (self.config.has_own_block and trace_block(layer.params, layer.config).calls_the_host)
-
-    def _gather(self, weights: PyTree, params: PyTree, dtype: str = "float32") -> PyTree:
+    def _gather(self, weights: PyTree, params: PyTree, dtype: str) -> PyTree:
         # With unit scaling, weights stay in float32 until their matmul, so that a gradient is divided by the batch
         # before it is rounded.
         weights = gather(weights, params, "float32" if self.config.unit_scale else dtype)
         if self.config.zero_centered_gains:
             weights = jax.tree.map(lambda weight, each: 1 + weight if each.role == "gain" else weight, weights, params)
         return unit_scaling.scale_weights(weights, params, self.batch_tokens) if self.config.unit_scale else weights
+
+
+def _report_of(context: Context, routing: Routing | None, trace: Trace | None) -> Report | None:
+    return context.report.finish(routing, trace.passed_on if trace else ()) if context.report else None

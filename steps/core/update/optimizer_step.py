@@ -1,9 +1,8 @@
 """One optimizer step: unscale and clip the gradients, update the weights, and average them."""
 
 import math
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,13 +10,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from steps.config.batch_ramp import stages_of
-from steps.config.optimizer import OptimizerConfig
 from steps.config.resolved_run import UpdateRule
 from steps.core.blocks import unit_scaling
-from steps.core.blocks.context import Report
+from steps.core.blocks.channels.reports import Report
 from steps.core.model.block_state import with_next_state
-from steps.core.model.transformer import Transformer, Weights
+from steps.core.model.parts import Weights
+from steps.core.model.transformer import Transformer
+from steps.core.update.optimizers import transformation_at
 from steps.core.update.rounding import round_weights
 
 _FIRST_DYNAMIC_SCALE = 2.0**16
@@ -42,7 +41,7 @@ def initial_state(weights: Weights, params: Weights, rule: UpdateRule) -> TrainS
     scale = _FIRST_DYNAMIC_SCALE if rule.loss_scale == "dynamic" else rule.loss_scale
     return TrainState(
         weights,
-        rule.optimizer.build(0.0, params).init(wide),
+        transformation_at(1, 0.0, rule.optimizer, rule.length, params).init(wide),
         None if rule.ema_beta is None else jax.tree.map(jnp.copy, wide),
         None if scale is None else LossScale(jnp.float32(scale), jnp.int32(0)),
     )
@@ -65,7 +64,8 @@ def apply_gradients(
     gradients, norm = unscale_and_clip(gradients, loss_scale_of(state), rule.optimizer.max_grad_norm)
 
     wide, params = _in_float32(state.weights), model.params
-    updates, optimizer = optimizer_at(step, rule).build(learning_rate, params).update(gradients, state.optimizer, wide)
+    transformation = transformation_at(step, learning_rate, rule.optimizer, rule.length, params)
+    updates, optimizer = transformation.update(gradients, state.optimizer, wide)
     if rule.model.unit_scale:
         updates = unit_scaling.slow_vectors(updates, params)
     weights = round_weights(optax.apply_updates(wide, updates), rule.precision.params, step)
@@ -80,20 +80,6 @@ def apply_gradients(
         if rule.loss_scale == "dynamic":
             after = after._replace(loss_scale=adapt_loss_scale(state.loss_scale, jnp.isfinite(norm)))
     return after, norm
-
-
-def optimizer_at(step: Array, rule: UpdateRule) -> OptimizerConfig:
-    """Return the optimizer with the weight decay of `step`, which follows the sequences that were read before it."""
-    if not (ramp := rule.optimizer.weight_decay_ramp):
-        return rule.optimizer
-    length = rule.length
-    bends = [stage.steps_before for stage in stages_of(length.batch_size, length.batch_ramp)]
-    steps = [*(bend for bend in bends if bend < length.steps), length.steps]
-    shares = [length.sequences_by(each) / length.sequences_by(length.steps) for each in steps]
-    done = jnp.interp(jnp.float32(step - 1), jnp.array(steps, jnp.float32), jnp.array(shares, jnp.float32))
-    done = done if ramp.curve == "linear" else (1 - jnp.cos(math.pi * done)) / 2
-    decay: Any = ramp.start + done * (rule.optimizer.weight_decay - ramp.start)
-    return replace(rule.optimizer, weight_decay=decay)
 
 
 def unscale_and_clip(gradients: Weights, loss_scale: Array, max_norm: float | None) -> tuple[Weights, Array]:

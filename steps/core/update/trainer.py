@@ -18,10 +18,10 @@ from steps.core.blocks.context import unwatched
 from steps.core.kernels.checks import checked_kernels
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.mesh.devices import hardware_of
-from steps.core.model.block_trace import kernel_uses
 from steps.core.model.loss import Losses, loss_and_gradients
+from steps.core.model.parts import Weights, kernel_uses
 from steps.core.model.sharded import ShardedModel
-from steps.core.model.transformer import Transformer, Weights
+from steps.core.model.transformer import Transformer
 from steps.core.update.optimizer_step import TrainState, apply_gradients, initial_state, loss_scale_of
 from steps.planner import Estimate, Hardware
 from steps.planner.run_layout import training_layout
@@ -136,10 +136,9 @@ class Trainer:
             z_loss_weight=self.rule.z_loss_weight,
             micro_batch_size=model.micro_batch_size,
         )
-        on_devices = model.on_devices(local, [model.batch_sharding.spec, whole, whole], (whole, model.weight_specs))
-        return on_devices(
-            weights, batch, loss_scale, jax.random.fold_in(jax.random.key(np.uint32(self.rule.seed)), step)
-        )
+        on_devices = model.on_devices(local, [model.batch_sharding.spec, *[whole] * 3], (whole, model.weight_specs))
+        random_key = jax.random.fold_in(jax.random.key(np.uint32(self.rule.seed)), step)
+        return on_devices(weights, batch, loss_scale, random_key, jnp.int32(step))
 
     def _step(
         self, state: TrainState, batch: Batch, learning_rate: Array, step: Any = 1

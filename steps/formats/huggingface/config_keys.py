@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from infra import InputError
-from steps.formats.huggingface.family_records import Family, Keys
+from steps.formats.huggingface.family import Family, Keys
 
 _HARMLESS_BY_REASON = {
     "it says where the file came from": """
@@ -22,6 +22,7 @@ _HARMLESS_BY_REASON = {
     "it is for a head that a language model lacks": """
         id2label label2id num_labels _num_labels problem_type finetuning_task task_specific_params summary_type
         summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout is_decoder
+        classifier_dropout
         tie_encoder_decoder cross_attention_hidden_size num_nextn_predict_layers num_mtp_layers predict_special_tokens
     """,
     "it is for the tokenizer or for generating": """
@@ -52,11 +53,16 @@ _INSIDE_ROPE = """
 _SYNONYMS = {
     "num_local_experts": "num_experts",
     "type": "rope_type",
+    "rotary_emb_base": "rope_theta",
+    "rotary_pct": "partial_rotary_factor",
+    "sliding_window_size": "sliding_window",
     "sliding_attention.rope_theta": "rope_local_base_freq",
 }
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
 _TEXTS = (*_ACTIVATIONS, "type", "rope_type", "scoring_func", "topk_method", "position_embedding_type")
-_SWITCHES = ("tie_word_embeddings", "use_sliding_window", "norm_topk_prob", "rope_interleave", "truncate")
+_SWITCHES = """
+    tie_word_embeddings use_sliding_window norm_topk_prob rope_interleave truncate use_parallel_residual use_qk_norm
+"""
 
 
 def check_keys(family: Family, given: Keys, ignored: Collection[str] = ()) -> None:
@@ -126,7 +132,7 @@ def _check_rope(name: str, settings: Any, ignored: Collection[str]) -> None:
 
 
 def _check_type(key: str, value: Any) -> None:
-    if key in _SWITCHES and value not in (None, True, False):
+    if key in _SWITCHES.split() and value not in (None, True, False):
         raise InputError(f"{key} must be true or false, without quotes, not {value!r:.60}")
     if isinstance(value, str) and key not in _TEXTS:
         raise InputError(f"{key} cannot be text, and it is {value!r:.60}; write it without quotes")

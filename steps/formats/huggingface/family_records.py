@@ -3,263 +3,24 @@
 The keys, their defaults and the names of tensors are those of the transformers library.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from steps.formats.huggingface import family_keys
+from steps.formats.huggingface.family import LLAMA_DEFAULTS, LLAMA_KEYS, LLAMA_TENSORS, PARTS, UNGATED, Family, in_layer
 
-from infra import InputError
-from steps.config.model.architecture import Latent, is_routed
-from steps.config.model.settings import ModelConfig
-
-Keys = dict[str, Any]
-
-_LLAMA_KEYS = {
-    "vocab_size": "vocab_size",
-    "hidden_size": "hidden_dim",
-    "intermediate_size": "intermediate_dim",
-    "num_hidden_layers": "num_layers",
-    "num_attention_heads": "num_heads",
-    "num_key_value_heads": "num_kv_heads",
-    "head_dim": "head_dim",
-    "max_position_embeddings": "max_seq_len",
-    "rms_norm_eps": "norm_eps",
-    "tie_word_embeddings": "tie_embeddings",
-}
-_LLAMA_DEFAULTS = {
-    "num_key_value_heads": None,
-    "head_dim": None,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-    "rope_theta": 1e4,
-    "hidden_act": "silu",
-}
-_GATED = {
-    "silu": "swiglu",
-    "swish": "swiglu",
-    "gelu_pytorch_tanh": "geglu_tanh",
-    "gelu_new": "geglu_tanh",
-    "gelu": "geglu",
-}
-_UNGATED = {
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu": "gelu",
-    "relu": "relu",
-    "relu2": "squared_relu",
-}
-
-# The names of tensors, by our names. Several of ours with one name are joined along their outputs, in this order.
-_LAYER = "model.layers.{layer}."
-_PARTS = ("gate", "up", "down")
-
-
-def _in_layer(names: Mapping[str, str], prefix: str = _LAYER) -> dict[str, str]:
-    return {f"blocks.{ours}": prefix + theirs for ours, theirs in names.items()}
-
-
-_LLAMA_TENSORS = {
-    "embedding": "model.embed_tokens.weight",
-    "final_norm.gain": "model.norm.weight",
-    "output": "lm_head.weight",
-} | _in_layer(
-    {
-        "attention_norm.gain": "input_layernorm.weight",
-        "feed_forward_norm.gain": "post_attention_layernorm.weight",
-        **{f"attention.{ours}": f"self_attn.{ours[0]}_proj.weight" for ours in ("query", "key", "value", "out")},
-        **{f"attention.{ours}_bias": f"self_attn.{ours[0]}_proj.bias" for ours in ("query", "key", "value")},
-        **{f"attention.{ours}_gain": f"self_attn.{ours[0]}_norm.weight" for ours in ("query", "key")},
-        **{f"feed_forward.{part}": f"mlp.{part}_proj.weight" for part in _PARTS},
-        "feed_forward.router": "mlp.gate.weight",
-        **{f"feed_forward.experts.{part}": f"mlp.experts.{{expert}}.{part}_proj.weight" for part in _PARTS},
-    }
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Family:
-    class_name: str | None  # None if only the planner knows the family.
-    keys: Mapping[str, str] = field(default_factory=lambda: _LLAMA_KEYS)  # Their keys that are our fields.
-    defaults: Keys = field(default_factory=lambda: _LLAMA_DEFAULTS)  # What transformers takes for a missing key.
-    fixed: Keys = field(default_factory=dict)  # Our fields that have one value in all models of the family.
-    only: Keys = field(default_factory=dict)  # Their keys of which our model can follow only one value.
-    further_keys: tuple[str, ...] = ()  # The keys that `read` uses, and that have no default.
-    # The keys that matter only in training, with what transformers takes for a missing one.
-    training_defaults: Keys = field(default_factory=lambda: {"attention_dropout": 0.0})
-    activation_key: str = "hidden_act"
-    activations: Mapping[str, str] = field(default_factory=lambda: _GATED)
-    read: Callable[[Keys], Keys] = lambda given: {}  # Our fields that follow from their keys in other ways.
-    write: Callable[[ModelConfig], Keys] = lambda config: {}  # And the reverse.
-    lacks: Callable[[ModelConfig], list[str]] = lambda config: []  # What the keys can say and transformers cannot run.
-    tensors: Mapping[str, str] = field(default_factory=lambda: _LLAMA_TENSORS)
-    transposes: bool = True  # Whether the matrices of a layer are stored as (out, in).
-
-
-def _windows(given: Keys, is_local: Callable[[int], bool]) -> Keys:
-    layers = range(given["num_hidden_layers"])
-    kinds = given.get("layer_types") or ["sliding_attention" if is_local(n) else "full_attention" for n in layers]
-    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
-        raise InputError(f"Stepstone's model cannot represent layers of type {min(unknown)!r} (layer_types)")
-    pattern = "".join("L" if kind == "sliding_attention" else "G" for kind in kinds)
-    if not given["sliding_window"] or "L" not in pattern:
-        return {}
-    shortest = next(pattern[:n] for n in range(1, len(pattern) + 1) if (pattern[:n] * len(pattern)).startswith(pattern))
-    return {"sliding_window": given["sliding_window"], "window_pattern": shortest}
-
-
-def _write_windows(config: ModelConfig) -> Keys:
-    windows = [config.at_layer(layer).sliding_window for layer in range(config.num_layers)]
-    kinds = ["sliding_attention" if window else "full_attention" for window in windows]
-    return {"sliding_window": config.sliding_window, "layer_types": kinds}
-
-
-def _read_mistral(given: Keys) -> Keys:
-    """With `layer_types`, transformers loads a Mistral as a Ministral, whose layers differ."""
-    return {"sliding_window": None} | _windows(given, lambda layer: True)
-
-
-def _uneven_heads(config: ModelConfig) -> list[str]:
-    return ["a hidden_dim that does not divide over the heads"] if config.hidden_dim % config.num_heads else []
-
-
-def _no_experts(config: ModelConfig) -> list[str]:
-    return [] if config.num_experts else ["a model without experts"]
-
-
-def _read_qwen(given: Keys) -> Keys:
-    return _windows(given, lambda layer: layer >= given["max_window_layers"]) if given.get("use_sliding_window") else {}
-
-
-def _write_qwen(config: ModelConfig) -> Keys:
-    return {"use_sliding_window": True, **_write_windows(config)} if config.sliding_window else {}
-
-
-def _experts(given: Keys, count: int, dense_layers: int, every: int) -> Keys:
-    """Return the fields for `count` experts, or none if no layer has any."""
-    if not count or not any(is_routed(n, dense_layers, every) for n in range(given["num_hidden_layers"])):
-        return {}
-    return {
-        "num_experts": count,
-        "num_experts_per_token": given["num_experts_per_tok"],
-        "expert_intermediate_dim": given["moe_intermediate_size"],
-        "renormalize_routing": bool(given["norm_topk_prob"]),
-        "num_dense_layers": dense_layers,
-        "experts_every": every,
-    }
-
-
-def _write_experts(config: ModelConfig) -> Keys:
-    return {
-        "num_experts_per_tok": config.num_experts_per_token,
-        "moe_intermediate_size": config.expert_size,
-        "norm_topk_prob": config.renormalize_routing,
-    }
-
-
-def _read_qwen_moe(given: Keys) -> Keys:
-    every, dense = given["decoder_sparse_step"], set(given.get("mlp_only_layers") or [])
-    candidates = [layer for layer in range(given["num_hidden_layers"]) if is_routed(layer, 0, every)]
-    leading = max((layer + 1 for layer in candidates if layer in dense), default=0)
-    if any(layer < leading and layer not in dense for layer in candidates):
-        raise InputError(f"dense layers must come first or at even steps, not at {sorted(dense)} (mlp_only_layers)")
-    window = given["sliding_window"] if given.get("use_sliding_window") else None
-    count = given.get("num_local_experts") or given["num_experts"]
-    return _experts(given, count, leading, every) | {"sliding_window": window}
-
-
-def _write_qwen_moe(config: ModelConfig) -> Keys:
-    return _write_experts(config) | {
-        "num_experts": config.num_experts,
-        "decoder_sparse_step": config.experts_every,
-        "mlp_only_layers": list(range(config.num_dense_layers)),
-        "use_sliding_window": bool(config.sliding_window),
-        "sliding_window": config.sliding_window,
-    }
-
-
-def _read_gemma(given: Keys) -> Keys:
-    windows = _windows(given, lambda layer: (layer + 1) % given["sliding_window_pattern"] > 0)
-    local = (given.get("rope_parameters") or {}).get("sliding_attention") or {}
-    if local.get("rope_type", "default") != "default":
-        raise InputError("Stepstone's model cannot represent RoPE scaling in sliding layers (rope_parameters)")
-    if windows:
-        windows["local_rope_theta"] = float(local.get("rope_theta") or given["rope_local_base_freq"])
-    scales = {"attention_scale": given["query_pre_attn_scalar"] ** -0.5, "embedding_scale": given["hidden_size"] ** 0.5}
-    return windows | scales
-
-
-def _write_gemma(config: ModelConfig) -> Keys:
-    score_divisor = max(round(config.attention_scale**-2), 1) if config.attention_scale else config.head_size
-    return _write_windows(config) | {
-        "sliding_window": config.sliding_window or config.max_seq_len,
-        "rope_local_base_freq": float(config.local_rope_theta or config.rope_theta),
-        "query_pre_attn_scalar": score_divisor,
-    }
-
-
-def _read_deepseek_v2(given: Keys) -> Keys:
-    if given.get("moe_layer_freq", 1) != 1:
-        raise InputError(f"moe_layer_freq must be 1, as transformers assumes, not {given['moe_layer_freq']!r}")
-    latent = Latent(
-        query_rank=given["q_lora_rank"] or 0,
-        key_value_rank=given["kv_lora_rank"],
-        rope_size=given["qk_rope_head_dim"],
-        value_size=given["v_head_dim"],
-        interleaved=bool(given.get("rope_interleave", True)),
-    )
-    if experts := _experts(given, given["n_routed_experts"], given["first_k_dense_replace"], 1):
-        experts["shared_expert_intermediate_dim"] = (given["n_shared_experts"] or 0) * given["moe_intermediate_size"]
-    head = given["qk_nope_head_dim"] + given["qk_rope_head_dim"]
-    return experts | {"latent_attention": latent, "head_dim": head, "num_kv_heads": None}
-
-
-def _read_deepseek_v3(given: Keys) -> Keys:
-    if "num_experts" not in (values := _read_deepseek_v2(given)):
-        return values
-    return values | {
-        "router_scores": "sigmoid",
-        "routed_scale": float(given["routed_scaling_factor"]),
-        "num_expert_groups": given["n_group"] or 1,
-        "num_groups_per_token": given["topk_group"] or 1,
-        "balance_bias_rate": 0.001,  # The rate of the DeepSeek-V3 report. Configs do not state one.
-    }
-
-
-def _write_deepseek(config: ModelConfig) -> Keys:
-    latent = config.latent_attention or Latent(query_rank=0, key_value_rank=1, rope_size=2, value_size=1)
-    return _write_experts(config) | {
-        "head_dim": latent.rope_size,
-        "q_lora_rank": latent.query_rank or None,
-        "kv_lora_rank": latent.key_value_rank,
-        "qk_rope_head_dim": latent.rope_size,
-        "qk_nope_head_dim": config.head_size - latent.rope_size,
-        "v_head_dim": latent.value_size,
-        "rope_interleave": latent.interleaved,
-        "n_routed_experts": config.num_experts or 2,
-        "first_k_dense_replace": config.num_dense_layers if config.num_experts else config.num_layers,
-        "n_shared_experts": max(config.shared_expert_intermediate_dim // config.expert_size, 1),
-        "routed_scaling_factor": float(config.routed_scale),
-        "n_group": config.num_expert_groups,
-        "topk_group": config.num_groups_per_token,
-        "num_nextn_predict_layers": 0,
-    }
-
-
-_QWEN_DEFAULTS = _LLAMA_DEFAULTS | {
+_QWEN_DEFAULTS = LLAMA_DEFAULTS | {
     "max_position_embeddings": 32768,
     "num_key_value_heads": 32,
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
 _QWEN_MOE_DEFAULTS = _QWEN_DEFAULTS | {"decoder_sparse_step": 1, "norm_topk_prob": False}
-_MISTRAL_DEFAULTS = _LLAMA_DEFAULTS | {
+_MISTRAL_DEFAULTS = LLAMA_DEFAULTS | {
     "max_position_embeddings": 131072,
     "num_key_value_heads": 8,
     "sliding_window": 4096,
 }
-_MIXTURE_KEYS = _LLAMA_KEYS | {"num_local_experts": "num_experts", "num_experts_per_tok": "num_experts_per_token"}
+_MIXTURE_KEYS = LLAMA_KEYS | {"num_local_experts": "num_experts", "num_experts_per_tok": "num_experts_per_token"}
 _MIXTURE_DEFAULTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
-_LATENT_DEFAULTS = _LLAMA_DEFAULTS | {
+_LATENT_DEFAULTS = LLAMA_DEFAULTS | {
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
@@ -274,31 +35,49 @@ _DEEPSEEK_KEYS = ("moe_layer_freq", "rope_interleave")
 _ROUTER_TRAINING = {"attention_dropout": 0.0, "router_aux_loss_coef": 0.001}
 # The last two keys are from DeepSeek's own code. With them a config asks for a balance loss, per sequence or not.
 _DEEPSEEK_TRAINING = {"attention_dropout": 0.0, "aux_loss_alpha": 0.0, "seq_aux": True}
+_OLMO_TENSORS = LLAMA_TENSORS | in_layer(
+    {
+        "attention_norm.gain": "post_attention_layernorm.weight",
+        "feed_forward_norm.gain": "post_feedforward_layernorm.weight",
+    }
+)
+_GEMMA_TENSORS = LLAMA_TENSORS | in_layer(
+    {
+        "attention_out_norm.gain": "post_attention_layernorm.weight",
+        "feed_forward_norm.gain": "pre_feedforward_layernorm.weight",
+        "feed_forward_out_norm.gain": "post_feedforward_layernorm.weight",
+    }
+)
+_SIGMOID_ROUTER_TENSORS = {
+    "feed_forward.balance_bias": "mlp.gate.e_score_correction_bias",
+    **{f"feed_forward.shared.{part}": f"mlp.shared_experts.{part}_proj.weight" for part in PARTS},
+}
+_OLMO_NORMS = {"qk_norm": True, "qk_norm_across_heads": True}
 
 # A model is exported as the first of these that can represent it.
 FAMILIES = {
-    "llama": Family(class_name="LlamaForCausalLM", only=_NO_BIAS | {"mlp_bias": False}, lacks=_uneven_heads),
+    "llama": Family(class_name="LlamaForCausalLM", only=_NO_BIAS | {"mlp_bias": False}, lacks=family_keys.uneven_heads),
     "qwen2": Family(
         class_name="Qwen2ForCausalLM",
         defaults=_QWEN_DEFAULTS,
         fixed={"qkv_bias": True},
         further_keys=_QWEN_KEYS,
-        read=_read_qwen,
-        write=_write_qwen,
+        read=family_keys.read_qwen,
+        write=family_keys.write_qwen,
     ),
     "mistral": Family(
         class_name="MistralForCausalLM",
-        keys=_LLAMA_KEYS | {"sliding_window": "sliding_window"},
+        keys=LLAMA_KEYS | {"sliding_window": "sliding_window"},
         defaults=_MISTRAL_DEFAULTS,
         further_keys=_LAYER_TYPES,
-        read=_read_mistral,
+        read=family_keys.read_mistral,
     ),
     "ministral": Family(
         class_name="MinistralForCausalLM",
         defaults=_MISTRAL_DEFAULTS,
         further_keys=_LAYER_TYPES,
-        read=_read_mistral,
-        write=_write_windows,
+        read=family_keys.read_mistral,
+        write=family_keys.write_windows,
     ),
     "qwen3": Family(
         class_name="Qwen3ForCausalLM",
@@ -306,8 +85,8 @@ FAMILIES = {
         fixed={"qk_norm": True},
         only=_NO_BIAS,
         further_keys=_QWEN_KEYS,
-        read=_read_qwen,
-        write=_write_qwen,
+        read=family_keys.read_qwen,
+        write=family_keys.write_qwen,
     ),
     "mixtral": Family(
         class_name="MixtralForCausalLM",
@@ -317,9 +96,9 @@ FAMILIES = {
         | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
         training_defaults=_ROUTER_TRAINING | {"router_jitter_noise": 0.0},
         write=lambda config: {"intermediate_size": config.expert_size},
-        lacks=_no_experts,
-        tensors=_LLAMA_TENSORS
-        | _in_layer(
+        lacks=family_keys.no_experts,
+        tensors=LLAMA_TENSORS
+        | in_layer(
             {
                 "feed_forward.router": "block_sparse_moe.gate.weight",
                 "feed_forward.experts.gate": "block_sparse_moe.experts.{expert}.w1.weight",
@@ -336,8 +115,8 @@ FAMILIES = {
         only=_NO_BIAS,
         further_keys=_QWEN_MOE_KEYS,
         training_defaults=_ROUTER_TRAINING,
-        read=_read_qwen_moe,
-        write=_write_qwen_moe,
+        read=family_keys.read_qwen_moe,
+        write=family_keys.write_qwen_moe,
     ),
     "granitemoeshared": Family(
         class_name="GraniteMoeSharedForCausalLM",
@@ -347,7 +126,7 @@ FAMILIES = {
             "embedding_multiplier": "embedding_scale",
             "attention_multiplier": "attention_scale",
         },
-        defaults=_LLAMA_DEFAULTS
+        defaults=LLAMA_DEFAULTS
         | _MIXTURE_DEFAULTS
         | {"shared_intermediate_size": 0, "embedding_multiplier": 1.0, "attention_multiplier": 1.0},
         only=_NO_BIAS | {"residual_multiplier": 1.0, "logits_scaling": 1.0, "position_embedding_type": "rope"},
@@ -356,35 +135,29 @@ FAMILIES = {
             "intermediate_size": config.expert_size,
             "attention_multiplier": config.attention_scale or config.head_size**-0.5,
         },
-        lacks=_no_experts,
-        tensors=_LLAMA_TENSORS
-        | _in_layer(
+        lacks=family_keys.no_experts,
+        tensors=LLAMA_TENSORS
+        | in_layer(
             {
                 "feed_forward.router": "block_sparse_moe.router.layer.weight",
                 **{
                     f"feed_forward.{ours}.{part}": f"{theirs}.{'output' if part == 'down' else 'input'}_linear.weight"
                     for ours, theirs in (("experts", "block_sparse_moe"), ("shared", "shared_mlp"))
-                    for part in _PARTS
+                    for part in PARTS
                 },
             }
         ),
     ),
     "olmo2": Family(
         class_name="Olmo2ForCausalLM",
-        defaults=_LLAMA_DEFAULTS | {"rms_norm_eps": 1e-5},
-        fixed={"norm_placement": "branch", "qk_norm": True, "qk_norm_across_heads": True},
+        defaults=LLAMA_DEFAULTS | {"rms_norm_eps": 1e-5},
+        fixed=_OLMO_NORMS | {"norm_placement": "branch"},
         only=_NO_BIAS,
-        tensors=_LLAMA_TENSORS
-        | _in_layer(
-            {
-                "attention_norm.gain": "post_attention_layernorm.weight",
-                "feed_forward_norm.gain": "post_feedforward_layernorm.weight",
-            }
-        ),
+        tensors=_OLMO_TENSORS,
     ),
     "gemma3_text": Family(
         class_name="Gemma3ForCausalLM",
-        defaults=_LLAMA_DEFAULTS
+        defaults=LLAMA_DEFAULTS
         | {
             "vocab_size": 262208,
             "num_attention_heads": 8,
@@ -404,17 +177,10 @@ FAMILIES = {
         | {"final_logit_softcapping": None, "attn_logit_softcapping": None, "use_bidirectional_attention": False},
         further_keys=_LAYER_TYPES,
         activation_key="hidden_activation",
-        read=_read_gemma,
-        write=_write_gemma,
-        lacks=_uneven_heads,
-        tensors=_LLAMA_TENSORS
-        | _in_layer(
-            {
-                "attention_out_norm.gain": "post_attention_layernorm.weight",
-                "feed_forward_norm.gain": "pre_feedforward_layernorm.weight",
-                "feed_forward_out_norm.gain": "post_feedforward_layernorm.weight",
-            }
-        ),
+        read=family_keys.read_gemma,
+        write=family_keys.write_gemma,
+        lacks=family_keys.uneven_heads,
+        tensors=_GEMMA_TENSORS,
     ),
     "deepseek_v3": Family(
         class_name="DeepseekV3ForCausalLM",
@@ -434,11 +200,11 @@ FAMILIES = {
         only=_NO_BIAS | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
         further_keys=_DEEPSEEK_KEYS,
         training_defaults=_DEEPSEEK_TRAINING,
-        read=_read_deepseek_v3,
-        write=_write_deepseek,
-        lacks=lambda config: ["groups of one expert"] * (config.num_experts == config.num_expert_groups),
-        tensors=_LLAMA_TENSORS
-        | _in_layer(
+        read=family_keys.read_deepseek_v3,
+        write=family_keys.write_deepseek,
+        lacks=family_keys.groups_of_one,
+        tensors=LLAMA_TENSORS
+        | in_layer(
             {
                 "attention.query_down": "self_attn.q_a_proj.weight",
                 "attention.query_gain": "self_attn.q_a_layernorm.weight",
@@ -446,8 +212,7 @@ FAMILIES = {
                 "attention.key_value_down": "self_attn.kv_a_proj_with_mqa.weight",
                 "attention.key_value_gain": "self_attn.kv_a_layernorm.weight",
                 "attention.key_value_up": "self_attn.kv_b_proj.weight",
-                "feed_forward.balance_bias": "mlp.gate.e_score_correction_bias",
-                **{f"feed_forward.shared.{part}": f"mlp.shared_experts.{part}_proj.weight" for part in _PARTS},
+                **_SIGMOID_ROUTER_TENSORS,
             }
         ),
     ),
@@ -476,7 +241,7 @@ FAMILIES = {
         only={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
         training_defaults={"attn_pdrop": 0.1, "embd_pdrop": 0.1},
         activation_key="activation_function",
-        activations=_UNGATED,
+        activations=UNGATED,
         read=lambda given: {
             "intermediate_dim": given["n_inner"] or 4 * given["n_embd"],
             "learned_positions": given["n_positions"],
@@ -493,7 +258,7 @@ FAMILIES = {
             "final_norm.bias": "transformer.ln_f.bias",
             "output": "lm_head.weight",
         }
-        | _in_layer(
+        | in_layer(
             {
                 "attention_norm.gain": "ln_1.weight",
                 "attention_norm.bias": "ln_1.bias",
@@ -512,6 +277,205 @@ FAMILIES = {
         ),
         transposes=False,
     ),
+    "olmo3": Family(
+        class_name="Olmo3ForCausalLM",
+        defaults=LLAMA_DEFAULTS | {"rms_norm_eps": 1e-5, "rope_theta": family_keys.OLMO3_THETA, "sliding_window": 4096},
+        fixed=_OLMO_NORMS | {"norm_placement": "branch"},
+        only=_NO_BIAS,
+        further_keys=_LAYER_TYPES,
+        read=family_keys.read_olmo3,
+        write=family_keys.write_olmo3,
+        tensors=_OLMO_TENSORS,
+    ),
+    "olmoe": Family(
+        class_name="OlmoeForCausalLM",
+        keys=LLAMA_KEYS | {"num_experts_per_tok": "num_experts_per_token"},
+        defaults=LLAMA_DEFAULTS
+        | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+        | {"num_experts": 64, "num_experts_per_tok": 8, "norm_topk_prob": False},
+        fixed=_OLMO_NORMS,
+        only=_NO_BIAS | {"clip_qkv": None},
+        further_keys=("num_local_experts",),
+        training_defaults=_ROUTER_TRAINING | {"router_aux_loss_coef": 0.01},
+        read=family_keys.read_olmoe,
+        write=family_keys.write_olmoe,
+        lacks=lambda config: family_keys.no_experts(config) + family_keys.own_head_size(config),
+    ),
+    "smollm3": Family(
+        class_name="SmolLM3ForCausalLM",
+        defaults=LLAMA_DEFAULTS
+        | {"num_key_value_heads": 4, "max_position_embeddings": 32768, "tie_word_embeddings": True, "rope_theta": 2e6}
+        | {"use_sliding_window": False, "sliding_window": None, "no_rope_layer_interval": 4},
+        only=_NO_BIAS | {"mlp_bias": False},
+        further_keys=(
+            *_LAYER_TYPES,
+            "no_rope_layers",
+            "max_window_layers",
+        ),  # transformers takes no notice of the last.
+        read=family_keys.read_smollm3,
+        write=family_keys.write_smollm3,
+    ),
+    "gemma2": Family(
+        class_name="Gemma2ForCausalLM",
+        keys=LLAMA_KEYS | {"final_logit_softcapping": "logit_cap", "attn_logit_softcapping": "attention_cap"},
+        defaults=LLAMA_DEFAULTS
+        | {
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "max_position_embeddings": 8192,
+            "tie_word_embeddings": True,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "query_pre_attn_scalar": 256,
+            "sliding_window": 4096,
+            "final_logit_softcapping": 30.0,
+            "attn_logit_softcapping": 50.0,
+        },
+        fixed={"norm_placement": "sandwich", "zero_centered_gains": True},
+        only=_NO_BIAS | {"use_bidirectional_attention": False},
+        further_keys=(*_LAYER_TYPES, "sliding_window_size"),  # The last repeats sliding_window.
+        activation_key="hidden_activation",
+        read=family_keys.read_gemma2,
+        write=family_keys.write_gemma2,
+        lacks=family_keys.uneven_heads,
+        tensors=_GEMMA_TENSORS,
+    ),
+    "gpt_neox": Family(
+        class_name="GPTNeoXForCausalLM",
+        keys={
+            **{
+                theirs: ours
+                for theirs, ours in LLAMA_KEYS.items()
+                if ours not in ("num_kv_heads", "head_dim", "norm_eps")
+            },
+            "layer_norm_eps": "norm_eps",
+            "use_parallel_residual": "parallel_residual",
+            "hidden_dropout": "dropout",
+        },
+        defaults={
+            "max_position_embeddings": 2048,
+            "layer_norm_eps": 1e-5,
+            "tie_word_embeddings": False,
+            "use_parallel_residual": True,
+            "hidden_dropout": 0.0,
+            "hidden_act": "gelu",
+            "rope_theta": 1e4,
+            "rotary_emb_base": 1e4,
+            "partial_rotary_factor": 0.25,
+            "rotary_pct": 0.25,
+        },
+        fixed={"norm": "layer", "bias": True, "qkv_bias": True, "output_bias": False},
+        only={"attention_bias": True},
+        activations=UNGATED,
+        read=family_keys.read_neox,
+        write=family_keys.write_neox,
+        lacks=family_keys.uneven_heads,
+        tensors={
+            "embedding": "gpt_neox.embed_in.weight",
+            "final_norm.gain": "gpt_neox.final_layer_norm.weight",
+            "final_norm.bias": "gpt_neox.final_layer_norm.bias",
+            "output": "embed_out.weight",
+        }
+        | in_layer(
+            {
+                "attention_norm.gain": "input_layernorm.weight",
+                "attention_norm.bias": "input_layernorm.bias",
+                "feed_forward_norm.gain": "post_attention_layernorm.weight",
+                "feed_forward_norm.bias": "post_attention_layernorm.bias",
+                **{f"attention.{ours}": "attention.query_key_value.weight" for ours in ("query", "key", "value")},
+                **{f"attention.{ours}_bias": "attention.query_key_value.bias" for ours in ("query", "key", "value")},
+                "attention.out": "attention.dense.weight",
+                "attention.out_bias": "attention.dense.bias",
+                "feed_forward.up": "mlp.dense_h_to_4h.weight",
+                "feed_forward.up_bias": "mlp.dense_h_to_4h.bias",
+                "feed_forward.down": "mlp.dense_4h_to_h.weight",
+                "feed_forward.down_bias": "mlp.dense_4h_to_h.bias",
+            },
+            prefix="gpt_neox.layers.{layer}.",
+        ),
+        interleaved={"query_key_value": lambda config: config.num_heads},
+    ),
+    "glm4_moe": Family(
+        class_name="Glm4MoeForCausalLM",
+        keys=LLAMA_KEYS | {"attention_bias": "qkv_bias", "use_qk_norm": "qk_norm"},
+        defaults=LLAMA_DEFAULTS
+        | {
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "partial_rotary_factor": 0.5,
+            "attention_bias": False,
+            "use_qk_norm": False,
+            "n_routed_experts": 128,
+            "n_shared_experts": 1,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 1408,
+            "first_k_dense_replace": 1,
+            "norm_topk_prob": True,
+            "routed_scaling_factor": 1.0,
+            "n_group": 1,
+            "topk_group": 1,
+        },
+        only={"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+        further_keys=("num_local_experts",),
+        read=family_keys.read_glm,
+        write=family_keys.write_sigmoid_router,
+        lacks=family_keys.groups_of_one,
+        tensors=LLAMA_TENSORS | in_layer(_SIGMOID_ROUTER_TENSORS),
+    ),
+    "qwen3_next": Family(
+        class_name="Qwen3NextForCausalLM",
+        defaults=LLAMA_DEFAULTS
+        | {
+            "num_key_value_heads": 2,
+            "head_dim": 256,
+            "max_position_embeddings": 32768,
+            "partial_rotary_factor": 0.25,
+            "full_attention_interval": 4,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "linear_conv_kernel_dim": 4,
+            "num_experts": 512,
+            "num_experts_per_tok": 10,
+            "moe_intermediate_size": 512,
+            "shared_expert_intermediate_size": 512,
+            "decoder_sparse_step": 1,
+            "norm_topk_prob": True,
+        },
+        fixed={"qk_norm": True, "zero_centered_gains": True, "attention_gate": True},
+        only=_NO_BIAS,
+        further_keys=(*_LAYER_TYPES, "mlp_only_layers", "num_local_experts"),
+        training_defaults=_ROUTER_TRAINING,
+        activations={"silu": "swiglu", "swish": "swiglu"},  # Its convolutions use the same, and ours have only this.
+        read=family_keys.read_qwen_next,
+        write=family_keys.write_qwen_next,
+        tensors=LLAMA_TENSORS
+        | in_layer(
+            {
+                "attention.output_gate": "self_attn.q_proj.weight",
+                "feed_forward.shared_gate": "mlp.shared_expert_gate.weight",
+                **{f"feed_forward.shared.{part}": f"mlp.shared_expert.{part}_proj.weight" for part in PARTS},
+            }
+        ),
+        delta_tensors=in_layer(
+            {
+                **{
+                    f"attention.{ours}": "linear_attn.in_proj_qkvz.weight" for ours in ("query", "key", "value", "gate")
+                },
+                **{f"attention.{ours}": "linear_attn.in_proj_ba.weight" for ours in ("strength", "decay")},
+                **{f"attention.{ours}_conv": "linear_attn.conv1d.weight" for ours in ("query", "key", "value")},
+                "attention.decay_bias": "linear_attn.dt_bias",
+                "attention.log_rate": "linear_attn.A_log",
+                "attention.gain": "linear_attn.norm.weight",
+                "attention.out": "linear_attn.out_proj.weight",
+            }
+        ),
+        interleaved={
+            "q_proj": lambda config: config.num_heads,
+            "in_proj": lambda config: config.delta_net.key_heads if config.delta_net else 1,
+        },
+    ),
     "deepseek_v2": Family(
         class_name=None,
         defaults=_LATENT_DEFAULTS
@@ -522,15 +486,15 @@ FAMILIES = {
             *("routed_scaling_factor", "scoring_func"),
         ),
         training_defaults=_DEEPSEEK_TRAINING,
-        read=_read_deepseek_v2,
+        read=family_keys.read_deepseek_v2,
     ),
     "qwen2_moe": Family(  # Its shared expert also has a gate of one output, which is not counted.
         class_name=None,
-        keys=_LLAMA_KEYS | {"shared_expert_intermediate_size": "shared_expert_intermediate_dim"},
+        keys=LLAMA_KEYS | {"shared_expert_intermediate_size": "shared_expert_intermediate_dim"},
         defaults=_QWEN_MOE_DEFAULTS | {"num_key_value_heads": 16, "num_experts": 60, "num_experts_per_tok": 4},
         fixed={"qkv_bias": True},
         further_keys=(*_QWEN_MOE_KEYS, "qkv_bias"),
         training_defaults=_ROUTER_TRAINING,
-        read=_read_qwen_moe,
+        read=family_keys.read_qwen_moe,
     ),
 }

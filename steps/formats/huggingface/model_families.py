@@ -11,12 +11,15 @@ from steps.config.model.positions import LinearScaling, Llama3Scaling, YarnScali
 from steps.config.model.settings import ModelConfig
 from steps.config.model.structure import changeable_fields, differences_in_structure
 from steps.formats.huggingface.config_keys import check_keys
-from steps.formats.huggingface.family_records import FAMILIES, Family, Keys
+from steps.formats.huggingface.family import Family, Keys
+from steps.formats.huggingface.family_records import FAMILIES
 from steps.formats.tokens.tokenizer_files import read_json
 
 _SCALINGS: dict[str, Any] = {"llama3": Llama3Scaling, "linear": LinearScaling, "yarn": YarnScaling}
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_FRACTION = "partial_rotary_factor"
 _LOADABLE = [name for name, family in FAMILIES.items() if family.class_name]
+_FLOATS = (float, float | None)
 _REQUIRED_SIZES = [field.name for field in fields(ModelConfig) if field.default is MISSING]
 
 
@@ -135,6 +138,8 @@ def _read(family: Family, given: Keys) -> ModelConfig:
         usual_activation = next(iter(family.activations.values()))
         values["activation"] = family.activations.get(given[family.activation_key], usual_activation)
         rope = _read_rope(given) if "rope_theta" in family.defaults else {}
+        if _FRACTION in family.defaults:
+            rope["rope_fraction"] = float((given | _rope_keys(given)[0])[_FRACTION])
         return ModelConfig(**values | family.fixed | rope | family.read(given))
     except KeyError as error:
         raise InputError(f"the key {error.args[0]} is missing; add it") from None
@@ -149,8 +154,10 @@ def _write(name: str, config: ModelConfig) -> Keys:
         **{theirs: resolved.get(ours, getattr(config, ours)) for theirs, ours in family.keys.items()},
         family.activation_key: [*activations, *family.activations][0],
     }
-    floats = {theirs for theirs, ours in family.keys.items() if ModelConfig.__annotations__[ours] is float}
-    written |= {key: float(written[key]) for key in floats}  # transformers checks the types of its keys.
+    floats = {theirs for theirs, ours in family.keys.items() if ModelConfig.__annotations__[ours] in _FLOATS}
+    written |= {key: float(written[key]) for key in floats if written[key] is not None}  # transformers checks types.
+    if _FRACTION in family.defaults:
+        written[_FRACTION] = float(config.rope_fraction)
     written |= _write_training(family, config)
     return written | (_write_rope(config) if "rope_theta" in family.defaults else {}) | family.write(config)
 
@@ -241,7 +248,7 @@ def _unsupported_features(family: Family, given: Keys) -> Iterator[str]:
         yield f"RoPE scaling of type {kind!r} (rope_scaling)"
     if rope.get("truncate") is False:
         yield "YaRN without rounded bounds (truncate)"
-    if (given | rope).get("partial_rotary_factor") not in (None, 1):
+    if _FRACTION not in family.defaults and (given | rope).get(_FRACTION) not in (None, 1):
         yield "partial RoPE in this family (partial_rotary_factor)"
     if given.get("quantization_config"):
         yield "quantized weights (quantization_config)"

@@ -6,12 +6,14 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from executor import InputError, unwrap_versioned_value
+from steps.config.model.settings import ModelConfig, measures_of
 from steps.studies.scaling.rules import ScalingRules, scalable
 from steps.studies.scaling.size_search import Family
 from steps.training.config import TrainConfig
 from steps.training.given_runs import require_held_out
 
 _SET_BY_THE_LADDER = {"steps", "run_id", "eval.eval_batch_size"}
+_OPTIONS = [option.name for option in fields(ModelConfig)]
 
 
 def families_of(folder: str, arms: Any, rules: ScalingRules, options: Mapping[str, Any]) -> dict[str, Family]:
@@ -41,11 +43,32 @@ def differences(baseline: TrainConfig, variant: TrainConfig) -> set[str]:
     return set(_differing("", baseline, variant)) - _SET_BY_THE_LADDER
 
 
+def remaining_differences(declared: list[TrainConfig], scaled: list[TrainConfig]) -> set[str]:
+    """Return the differences between two scaled arms. Their own code counts only if scaling has left it an effect."""
+    found = differences(*scaled)
+    if (
+        any(each.model.has_own_block for each in scaled)
+        and _compute_the_same(scaled)
+        and not _compute_the_same(declared)
+    ):
+        found -= {name for name in found if name.startswith("model.") and name.split(".")[1] not in _OPTIONS}
+    return found
+
+
+def _compute_the_same(configs: list[TrainConfig]) -> bool:
+    first, second = (measures_of(each.model).digest for each in configs)
+    return bool(first) and first == second
+
+
 def _differing(name: str, one: Any, other: Any) -> Iterator[str]:
     one, other = unwrap_versioned_value(one), unwrap_versioned_value(other)
     if one is not other and is_dataclass(one) and type(one) is type(other):
         for field in fields(one):
             inner = f"{name}.{field.name}".removeprefix(".")
             yield from _differing(inner, getattr(one, field.name), getattr(other, field.name))
+    elif isinstance(one, ModelConfig) and isinstance(other, ModelConfig) and one is not other:
+        yield f"{name}.block"
+        for option in _OPTIONS:
+            yield from _differing(f"{name}.{option}", getattr(one, option), getattr(other, option))
     elif one != other:
         yield name

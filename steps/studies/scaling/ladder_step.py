@@ -22,7 +22,7 @@ from infra.units import format_flops
 from steps.analysis.common_text import ScoredAgain, scored_again
 from steps.formats.tokens.tokenizer_files import read_json
 from steps.shipped import shipped_step
-from steps.studies.scaling.arms import differences, families_of
+from steps.studies.scaling.arms import differences, families_of, remaining_differences
 from steps.studies.scaling.checks import budget_label, sorted_budgets
 from steps.studies.scaling.isoflop_step import optima_of
 from steps.studies.scaling.looks import Look, looks_between
@@ -84,11 +84,12 @@ def ladder_step(
     baseline, variant = families
     # Arms with no held-out text in common are refused before any size is tried.
     scored_again(curve.family.run(curve.budget, curve.first_widths[0]) for curve in curves.values())
+    _check_middle_sizes(families, curves)
 
     def verdict(look: Look, widths: Mapping[Any, int], size_trials: Runs) -> ExecutorStep:
         runs = _by_arm({key: _seeded_runs(curve, widths[key], look.seeds) for key, curve in curves.items()})
         pairs = {budget: list(zip(row, runs[variant][budget], strict=True)) for budget, row in runs[baseline].items()}
-        warnings = list(_design_warnings(families, pairs, sizes))
+        warnings = list(_design_warnings(families, pairs))
         seeded = [run for by_budget in runs.values() for row in by_budget.values() for run in row]
         trials = {label: scored_again(itertools.chain(*arm.values())) for label, arm in size_trials.items()}
         config = replace(
@@ -150,16 +151,25 @@ def _by_arm(steps: dict[tuple[str, str], list[ExecutorStep]]) -> Runs:
     return nested
 
 
-def _design_warnings(families: dict[str, Family], pairs: Pairs, sizes: int) -> Iterator[str]:
+def _check_middle_sizes(families: dict[str, Family], curves: dict[tuple[str, str], Curve]) -> None:
+    """Refuse arms that scale to the same config before a search for their sizes is paid for."""
+    by_budget: dict[str, list[ExecutorStep]] = {}
+    for (_, budget), (family, flops, widths) in curves.items():
+        by_budget.setdefault(budget, []).append(family.run(flops, widths[len(widths) // 2]))
+    list(_design_warnings(families, {budget: [(first, second)] for budget, (first, second) in by_budget.items()}))
+
+
+def _design_warnings(families: dict[str, Family], pairs: Pairs) -> Iterator[str]:
     """Rounding can scale two different configs to the same one, whose runs would then say nothing about either."""
     if len({str(each.options.get("resources") or each.config.resources) for each in families.values()}) > 1:
         yield "the arms ask for different hardware, so the speed-up in time compares that too"
-    wanted = differences(*(family.config for family in families.values()))
+    declared = [family.config for family in families.values()]
+    wanted = differences(*declared)
     for budget, (pair, *_) in pairs.items():
-        kept = differences(*(run.config for run in pair))
+        kept = remaining_differences(declared, [run.config for run in pair])
         if lost := wanted - kept:
             problem = f"at {format_flops(float(budget))} FLOPs both arms scale to the same {', '.join(sorted(lost))}"
-            if not kept and sizes == 1:
+            if not kept:
                 raise InputError(f"{problem}, so nothing is left to compare; use a larger budget, or other rules=")
             yield problem
 

@@ -10,6 +10,7 @@ from executor import InputError
 from infra.errors import require_int, require_number, require_type
 from infra.units import format_flops
 from steps.config.model.settings import ModelConfig
+from steps.config.optimizer import rules_of
 from steps.training.config import TrainConfig
 from steps.training.given_runs import plain_config
 
@@ -59,12 +60,17 @@ class ScalingRules:
         ratio, heads = width / model.hidden_dim, width // unit
         divisors = [count for count in range(1, heads + 1) if heads % count == 0]
         kv_heads = min(divisors, key=lambda count: abs(math.log(count / (model.kv_heads * ratio))))
-        fewest_layers = max(model.num_dense_layers + model.experts_every, len(model.window_pattern))
+        patterns = model.window_pattern, model.rope_pattern, model.delta_pattern
+        fewest_layers = max(model.num_dense_layers + model.experts_every, *map(len, patterns))
         wide: dict[str, Any] = {
             name: max(round(size * ratio / 8), 1) * 8
             for name in ("intermediate_dim", "shared_expert_intermediate_dim", "expert_intermediate_dim")
             if (size := getattr(model, name))
         }
+        if delta := model.delta_net:
+            key_heads = max(round(delta.key_heads * ratio), 1)
+            value_heads = key_heads * delta.value_heads // delta.key_heads
+            wide["delta_net"] = replace(delta, key_heads=key_heads, value_heads=value_heads)
         layers = max(round(model.num_layers * ratio**self.depth_exponent), fewest_layers)
         return replace(model, hidden_dim=width, num_heads=heads, num_kv_heads=kv_heads, num_layers=layers, **wide)
 
@@ -89,6 +95,9 @@ class ScalingRules:
                 "a schedule, halve_every, a decay in steps or a mixture's changes would not scale with the run; "
                 "give decay as a fraction and drop the others, or override ScalingRules.at_budget"
             )
+        for name, ramp in (item for rule in rules_of(optimizer) for item in rule.ramps.items()):
+            if any(isinstance(length, int) and length for length in (ramp.after, ramp.over)):
+                raise InputError(f"the ramp of {name} is in steps, and would not scale with the run; give it fractions")
         if steps < _FEWEST_STEPS:
             raise InputError(
                 f"{format_flops(flops)} FLOPs buy only {steps} steps at width {config.model.hidden_dim}; "

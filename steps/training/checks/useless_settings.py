@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from steps.config.branch import Branch
-from steps.config.model.settings import ModelConfig, own_block_sizes, why_flops_are_unknown
+from steps.config.model.settings import ModelConfig, own_measures, why_flops_are_unknown
+from steps.config.optimizer import rules_of
 from steps.config.resolved_run import UpdateRule
 
 _LARGEST_INITIAL_SHARE = 0.1
@@ -26,6 +27,9 @@ def useless_settings(rule: UpdateRule, branch: Branch | None = None) -> Iterator
     yield from _idle_options(rule.model)
     if type(warmup := rule.optimizer.warmup) is int and warmup >= rule.length.steps and not rule.optimizer.schedule:
         yield f"its warm-up of {warmup:,} steps does not end within the run"
+    for name, ramp in (item for each in rules_of(rule.optimizer) for item in each.ramps.items()):
+        if ramp.span(rule.length.steps)[0] >= rule.length.steps:
+            yield f"the ramp of {name} does not begin within the run"
     if beta := rule.ema_beta:
         inherits = branch and "average" in branch.parts
         steps = rule.length.steps if inherits else rule.length.own_steps
@@ -38,12 +42,23 @@ def useless_settings(rule: UpdateRule, branch: Branch | None = None) -> Iterator
 
 def _idle_options(model: ModelConfig) -> Iterator[str]:
     """Warn of options that have no effect. Published models use them, so they are not errors."""
-    if model.has_own_block and (unused := own_block_sizes(model).unused):
+    if unused := own_measures(model).unused:
         yield f"its block never uses {', '.join(unused)}, which count as parameters all the same"
     if (model.sliding_window or 0) >= model.max_seq_len:
         yield f"its sliding_window of {model.sliding_window:,} hides nothing in sequences of {model.max_seq_len:,}"
     if model.local_rope_theta and "G" not in model.window_pattern[: model.num_layers]:
         yield "every layer uses local_rope_theta, so rope_theta and rope_scaling do nothing; set window_pattern"
+    if model.delta_net and "A" not in model.delta_pattern[: model.num_layers]:
+        attention_only = (
+            "sliding_window",
+            "attention_cap",
+            "attention_gate",
+            "qk_norm",
+            "latent_attention",
+            "qkv_bias",
+        )
+        if idle := [name for name in attention_only if getattr(model, name)]:
+            yield f"no layer has attention, so {' and '.join(idle)} would do nothing; set delta_pattern"
     if model.rope_fraction and not model.rope_size and not model.learned_positions:
         yield f"a rope_fraction of {model.rope_fraction} rotates no part of a head"
     if model.num_groups_per_token == model.num_expert_groups > 1:

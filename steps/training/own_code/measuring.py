@@ -1,4 +1,4 @@
-"""Measure a user's own blocks once, so that later plans need no JAX."""
+"""Measure a model once, so that later plans need no JAX."""
 
 import contextlib
 import functools
@@ -13,18 +13,19 @@ from executor.identity.code import CodeReader
 from executor.identity.reach import ReachReader
 from executor.identity.values import Values
 from infra.storage import store_for
-from steps.config.model.settings import ModelConfig, OwnBlockSizes
+from steps.config.model.measures import Measures
+from steps.config.model.settings import ModelConfig
 from steps.training.own_code.block_inputs import BlockInputs
 
 # Every `ModelConfig` leads here, and this leads to the core. An edit to the core must not make a fetched model drift.
 NOT_FOLLOWED_FOR_DRIFT = True
 _MOST_REMEMBERED = 256
 # By id, since a user's fields need not be hashable.
-_remembered: dict[int, tuple[ModelConfig, BlockInputs, OwnBlockSizes]] = {}
+_remembered: dict[int, tuple[ModelConfig, BlockInputs, Measures]] = {}
 _stored_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def measure_own_blocks(model: ModelConfig) -> OwnBlockSizes:
+def measure_once(model: ModelConfig) -> Measures:
     if (known := _remembered.get(id(model))) and known[1] == BlockInputs(model):
         return known[2]
     if len(_remembered) >= _MOST_REMEMBERED:
@@ -39,10 +40,10 @@ def mark_as_stored(model: ModelConfig) -> None:
     _stored_classes.add(type(model))
 
 
-def _read_or_measure(model: ModelConfig) -> OwnBlockSizes:
+def _read_or_measure(model: ModelConfig) -> Measures:
     if file := _cache_file(model):
         with contextlib.suppress(OSError, ValueError, TypeError):
-            return OwnBlockSizes(*json.loads(Path(file).read_bytes()))
+            return Measures(*json.loads(Path(file).read_bytes()))
     from steps.core.model.block_sizes import measure
 
     model.check_config()

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,16 @@ from executor import ExecutorStep, Finished, InputError
 from executor.graph import Graph
 from executor.search import DeferredStep, Search, SearchStep
 from executor.step import substitute
-from steps import ScalingRules, TrainConfig, fit_step, isoflop_step, ladder_step, scale_config, with_changes
+from steps import (
+    ModelConfig,
+    ScalingRules,
+    TrainConfig,
+    fit_step,
+    isoflop_step,
+    ladder_step,
+    scale_config,
+    with_changes,
+)
 from steps.training.config import update_rule_of
 from tests.support.training import DENSE, MOE, counting_mixture, tiny_config
 
@@ -198,3 +207,22 @@ def test_a_difference_that_scaling_erases_is_not_passed_off_as_none(config, tmp_
     partly = Study(tmp_path, noise=0.001).findings(ladder({"model.num_layers": 5, "optimizer.weight_decay": 0.3}))
     assert partly["warnings"] == ["at 1.00e+10 FLOPs both arms scale to the same model.num_layers"]
     assert Study(tmp_path, noise=0.001).findings(ladder({}))["warnings"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [1, 3])
+def test_a_layer_of_ones_own_that_scaling_erases_is_refused(config, sizes):
+    @dataclass(frozen=True, kw_only=True)
+    class EachNth(ModelConfig):
+        every: int
+
+        def declare_layer(self, layer):
+            from steps.core.layers import Block, Mlp
+
+            return Block.declare(self, feed_forward=Mlp.declare(self, 8)) if (layer + 1) % self.every == 0 else None
+
+    deep = with_changes(config, {"model.hidden_dim": 256, "model.num_heads": 16, "model.num_layers": 4})
+    third, fourth = (replace(deep, model=EachNth(**vars(deep.model), every=every)) for every in (3, 4))
+    for baseline, difference in ((deep, "model.block"), (third, "model.every")):
+        with pytest.raises(InputError, match=f"both arms scale to the same {difference}, so nothing is left"):
+            ladder_step("l", {"baseline": baseline, "variant": fourth}, [1e10, 1e15], sizes=sizes)

@@ -14,7 +14,7 @@ from steps.core.layers import Block
 from steps.core.update.trainer import Trainer
 from steps.formats.tokens.token_reader import TokenCache
 from steps.training.config import update_rule_of
-from steps.training.own_code.measuring import measure_own_blocks
+from steps.training.own_code.measuring import measure_once
 from tests.support import reference
 from tests.support.conversations import random_conversations, write_conversations
 from tests.support.reference import assert_close
@@ -95,9 +95,9 @@ def test_an_own_blocks_figures_and_bias_do_not_depend_on_padding_mesh_or_ramp(tm
         ramp = BatchRamp(used, used, 100) if used < rows else None
         batch = training_data(data, Windowing(seq_len), rows, 0, ramp).batch([1], range(rows))
         state, metrics = trainer.step(trainer.initial_state(), trainer.model.place(batch, rows), np.float32(1e-3))
-        (report,) = metrics.losses.reports
+        report = metrics.losses.reports[0]
         bias = state.weights.blocks.feed_forward.balance_bias
-        found.append(jax.device_get((metrics.grad_norm, report.routing, report.losses, bias)))
+        found.append(jax.device_get((metrics.grad_norm, report.routings[0], report.losses, bias)))
     assert_close(*found)
     _, routing, _, bias = found[0]
     assert_close(bias, 0.01 * np.sign(np.round(0.25 - routing.load, 5)))
@@ -105,7 +105,7 @@ def test_an_own_blocks_figures_and_bias_do_not_depend_on_padding_mesh_or_ramp(tm
 
 def test_only_a_block_that_reports_a_mean_is_known_to_need_the_padding():
     small = vars(replace(DENSE, num_layers=1))
-    assert [measure_own_blocks(Own(**small, reports=each)).averages_tokens for each in (True, False)] == [True, False]
+    assert [measure_once(Own(**small, reports=each)).averages_tokens for each in (True, False)] == [True, False]
 
 
 @pytest.mark.slow

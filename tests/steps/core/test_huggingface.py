@@ -12,7 +12,8 @@ from steps import Llama3Scaling
 from steps.core.axes import by_name
 from steps.core.batches.inputs import to_batch
 from steps.core.inference.finished_model import model_on_one_device
-from steps.core.inference.sampling import Sampler
+from steps.core.inference.sampling import Sampler, nats_of_text
+from steps.core.kernels.activations import soft_capped
 from steps.core.model.huggingface_weights import save_weights
 from steps.core.update.trainer import Trainer
 from steps.formats.huggingface.family_records import FAMILIES
@@ -27,7 +28,8 @@ transformers = pytest.importorskip("transformers")
 
 SMALL = {"vocab_size": 33, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 SMALL |= {"num_key_value_heads": 2, "max_position_embeddings": 64, "bos_token_id": None, "eos_token_id": None}
-SMALL["pad_token_id"] = None  # PyTorch gives the padding token's embedding no gradient.
+NO_PADDING = {"pad_token_id": None}  # PyTorch gives the padding token's embedding no gradient.
+SMALL |= NO_PADDING
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 16}
@@ -37,6 +39,7 @@ GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
+CAPS = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}
 MODELS = {
     "llama": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}},
     "llama with yarn": {"rope_parameters": YARN, "hidden_act": "gelu"},
@@ -65,13 +68,30 @@ MODELS = {
     "deepseek_v3 with plain queries": LATENT
     | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "n_shared_experts": 2, "v_head_dim": 12},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "olmo3": {
+        "num_hidden_layers": 4,
+        "sliding_window": 7,
+        "rope_parameters": {"full_attention": YARN, "sliding_attention": GEMMA_ROPE["sliding_attention"]},
+    },
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 3},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 7},
+    "gemma2": {"sliding_window": 7, "head_dim": 12, "query_pre_attn_scalar": 20} | CAPS,
+    "gpt_neox": {"rotary_pct": 0.5, "rotary_emb_base": 300},
+    "gpt_neox with layers in series": {"use_parallel_residual": False, "tie_word_embeddings": True},
+    "glm4_moe": EXPERTS
+    | {"n_routed_experts": 8, "n_group": 2, "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5}
+    | {"head_dim": 16, "rope_parameters": YARN | {"partial_rotary_factor": 0.25}},
+    "qwen3_next": EXPERTS
+    | {"num_experts": 4, "shared_expert_intermediate_size": 20, "head_dim": 16, "full_attention_interval": 2}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 6, "linear_value_head_dim": 5},
 }
-QUICK = ("llama", "gpt2")
+QUICK = ("gpt2",)
+EAGER = {"attn_implementation": "eager"}  # The default leaves out a cap on the scores.
 IDS = np.random.default_rng(0).integers(0, 33, (2, 49))
 
 
 def their_logits(folder, ids=IDS[:, :-1]):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **EAGER)
     return model(torch.tensor(ids)).logits.detach().numpy()
 
 
@@ -79,7 +99,8 @@ def our_logits(trainer, weights):
     model = trainer.model.transformer
 
     def logits(weights, batch):
-        return model.hidden(weights, batch.tokens, batch.segments)[0] @ model.output_table(weights).T
+        x, table = model.run(weights, model.place_of(batch.tokens, batch.segments, 0)).logits
+        return soft_capped(x @ table.T, model.config.logit_cap)
 
     on_devices = trainer.model.on_devices(logits, [PartitionSpec()], PartitionSpec())
     return jax.jit(on_devices)(weights, to_batch(list(IDS), 48, [-1, -1]))
@@ -103,7 +124,11 @@ def test_logits_gradients_samples_and_the_way_back(name, tmp_path):
     settings = SMALL | MODELS[name]
     if family == "gpt2":
         del settings["intermediate_size"], settings["num_key_value_heads"]
-    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    if family == "gpt_neox":
+        del settings["num_key_value_heads"]
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings), **EAGER
+    )
     balance_biases = [buffer for key, buffer in theirs.named_buffers() if key.endswith("correction_bias")]
     for weight in [*theirs.parameters(), *balance_biases]:  # Or biases would be zero and gains one.
         weight.data += 0.15 * torch.randn_like(weight)
@@ -113,6 +138,8 @@ def test_logits_gradients_samples_and_the_way_back(name, tmp_path):
     assert loaded.config.parameters == sum(weight.numel() for weight in [*theirs.parameters(), *balance_biases])
     assert_close(our_logits(trainer, loaded.weights), their_logits(tmp_path / "theirs"))
 
+    their_loss = theirs(torch.tensor(IDS[:1]), labels=torch.tensor(IDS[:1])).loss.item()
+    assert nats_of_text(loaded, IDS[0].tolist()) / 48 == pytest.approx(their_loss, abs=2e-5)
     greedy = theirs.generate(torch.tensor(IDS[:1, :5]), max_new_tokens=8, do_sample=False)[0, 5:].tolist()
     assert list(Sampler(loaded).sample(IDS[0, :5].tolist(), 8, temperature=0, seed=0)) == greedy
 
@@ -128,7 +155,9 @@ def test_logits_gradients_samples_and_the_way_back(name, tmp_path):
         assert all(np.abs(each.pop("blocks.attention.key_bias")).max() < 1e-7 for each in (gradients, expected))
     assert_close(gradients, expected, 2e-5)
 
-    save_weights(f"{tmp_path}/ours", loaded.transformer, loaded.weights, to_huggingface(loaded.config, family))
+    save_weights(
+        f"{tmp_path}/ours", loaded.transformer, loaded.weights, to_huggingface(loaded.config, family) | NO_PADDING
+    )
     assert_close(their_logits(tmp_path / "ours"), their_logits(tmp_path / "theirs"), 0)
 
 

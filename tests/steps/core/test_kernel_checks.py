@@ -10,7 +10,7 @@ from steps import MeshConfig, RelativePositions
 from steps.core.kernels import flash
 from steps.core.kernels.checks import checked_kernels
 from steps.core.kernels.kernel_set import KernelSet
-from steps.core.model.block_trace import kernel_uses
+from steps.core.model.parts import kernel_uses
 from steps.core.update.trainer import Trainer
 from steps.training.config import update_rule_of
 from tests.support.own_models import HOOKED

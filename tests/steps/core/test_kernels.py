@@ -12,11 +12,13 @@ from steps.config.mesh import MeshShape
 from steps.core.axes import build_mesh
 from steps.core.kernels.attention import attention, attention_kernel, splash_attention
 from steps.core.kernels.blockwise import blockwise_attention
-from steps.core.kernels.cross_entropy import Head, token_losses, weighted_loss
+from steps.core.kernels.cross_entropy import LossSettings, token_losses, weighted_loss
+from steps.core.kernels.delta_rule import delta_rule
 from steps.core.kernels.experts.dispatch import apply_experts
 from steps.core.kernels.flash import flash_attention
 from steps.core.kernels.kernel_set import KernelSet
 from tests.support import reference
+from tests.support.project import slow
 from tests.support.reference import assert_close
 from tests.support.skips import NO_GPU
 
@@ -119,6 +121,43 @@ def test_flash_attention_never_reads_the_blocks_of_other_documents():
         assert np.isfinite(result[:, :64]).all() and np.isfinite(result[:, 128:]).all()
 
 
+CAPPED = {
+    "blockwise": partial(blockwise_attention, block=32),
+    "flash": partial(flash_attention, interpret=not ON_GPU),
+    "splash": partial(splash_attention, interpret=True),
+}
+
+
+@pytest.mark.parametrize("name", ["blockwise", slow("flash"), slow("splash")])
+def test_a_cap_on_the_scores(name):
+    inputs, segments = attention_inputs(128, 2, 1, 16, 0.02)
+    with jax.numpy_rank_promotion("allow"):
+        found, expected = (
+            with_gradients(partial(kernel, segments=segments, cap=0.7), *inputs)
+            for kernel in (CAPPED[name], reference.attention)
+        )
+    assert_close(found, expected)
+    keys = jax.ShapeDtypeStruct((1, 128, 1, 64), jnp.bfloat16)
+    assert attention_kernel(KernelSet.all_for("gpu"), keys, keys, masked=False, cap=0.7) == "flash"
+
+
+@pytest.mark.parametrize("seq", [slow(1), 150])
+def test_the_chunked_delta_rule_is_the_recurrence(seq):
+    query, key, value, decay, strength, state = normals(
+        *[(2, seq, 3, size) for size in (6, 6, 5)], (2, seq, 3), (2, seq, 3), (2, 3, 6, 5)
+    )
+    key /= np.linalg.norm(key, axis=-1, keepdims=True)
+    decay = -np.abs(decay) * np.array([0.01, 1, 100], np.float32)[None, None]  # The last overflows a careless exponent.
+    starts = np.zeros((2, seq), bool)
+    starts[0, [at for at in (0, 5, 64, 127) if at < seq]] = True
+
+    def flat(rule, *inputs):
+        return jnp.concatenate([each.ravel() for each in rule(*inputs[:5], starts, inputs[5])])
+
+    inputs = query, key, value, decay, 1 / (1 + np.exp(strength)), state
+    assert_close(*(with_gradients(partial(flat, rule), *inputs) for rule in (delta_rule, reference.delta_rule)), 3e-5)
+
+
 def test_the_kernel_follows_platform_and_mask():
     def kernel(platform, seq, masked):
         keys = jax.ShapeDtypeStruct((1, seq, 1, 64), jnp.bfloat16)
@@ -153,10 +192,10 @@ def test_experts_without_a_gate(name):
     assert_close(found, with_gradients(plain, *inputs))
 
 
-@pytest.mark.parametrize(("chunk", "padded"), [(50, 33), (16, 33), (7, 128)])
-def test_chunked_cross_entropy(chunk, padded):
+@pytest.mark.parametrize(("chunk", "padded", "cap"), [(50, 33, None), (16, 33, None), (7, 128, 2.0)])
+def test_chunked_cross_entropy(chunk, padded, cap):
     x, table, weights = normals((50, 8), (padded, 8), 50)
-    targets, head = np.random.default_rng(0).integers(0, 33, 50), Head(33, chunk, 0.1)
+    targets, head = np.random.default_rng(0).integers(0, 33, 50), LossSettings(33, chunk, 0.1, cap)
     mesh = build_mesh(MeshShape(1, 1, 1, 1), jax.devices()[:1])
 
     def tuned(x, table):
@@ -167,6 +206,7 @@ def test_chunked_cross_entropy(chunk, padded):
 
     def plain(x, table):
         logits = x @ table[:33].T
+        logits = cap * jnp.tanh(logits / cap) if cap else logits
         nats = -jax.nn.log_softmax(logits)[np.arange(50), targets]
         return 3 * weights @ (nats + 0.1 * jax.nn.logsumexp(logits, axis=1) ** 2), nats
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from infra import InputError
-from steps import AdamConfig, Latent, MuonConfig, train_step
+from steps import AdamConfig, DeltaNet, Latent, MuonConfig, train_step
 from steps.core.axes import by_name
 from steps.core.blocks.context import dropout
 from steps.core.blocks.positions import rope, rotation_at
@@ -40,6 +40,10 @@ CHOICES = {
     "window_pattern": ["LG", "LLG"],
     **{name: [True] for name in ("qk_norm", "qk_norm_across_heads", "qkv_bias", "bias", "tie_embeddings")},
     "output_bias": [False],
+    **{name: [True] for name in ("attention_gate", "shared_expert_gate", "parallel_residual")},
+    "rope_pattern": ["RN"],
+    "delta_net": [DeltaNet(key_heads=2, value_heads=4, key_size=6, value_size=5)],
+    "delta_pattern": ["DA", "ADD"],
 }
 
 
@@ -116,6 +120,7 @@ def test_the_balancing_bias_moves_against_the_load():
     )
 
 
+@pytest.mark.slow
 def test_top_1_routing_trains_its_router_or_is_refused(mixture):
     model = replace(MOE, num_layers=1, num_experts_per_token=1, balance_loss_weight=0, router_z_loss_weight=0)
     assert "renormalize_routing=False" in next(useless_settings(update_rule_of(tiny_config(model))))
@@ -145,7 +150,7 @@ def test_muon_makes_each_experts_update_orthogonal():
         ({"router_scores": "sigmoid"}, "would do nothing; set num_experts"),
         ({"window_pattern": "LG"}, "would do nothing; set sliding_window"),
         ({"sliding_window": 4, "window_pattern": "GGL"}, "gives no layer the window"),
-        ({"sliding_window": 4, "window_pattern": "local"}, "an L or a G"),
+        ({"sliding_window": 4, "window_pattern": "local"}, "L or G for each layer"),
         ({"num_experts": 4, "num_dense_layers": 2}, "no layer is left for experts"),
         ({"num_experts": 4, "num_expert_groups": 3}, "a multiple of num_expert_groups"),
         ({"num_experts": 4, "num_expert_groups": 4}, "num_experts_per_token"),

@@ -1,0 +1,50 @@
+"""All that one pass through the model knows of its tokens."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from steps.core.blocks.positions import positions_in
+from steps.core.blocks.token_weights import TokenWeights
+from steps.core.kernels.cross_entropy import weighted_loss
+
+PerToken = Int[Array, "batch seq"]
+
+
+class Targets(NamedTuple):
+    """What a training step asks the model to predict. No hook shows it to a user's code."""
+
+    ids: PerToken
+    shares: Float[Array, "batch seq"]  # Each target's share of the loss of the global batch.
+    loss_scale: Any
+    sequences: Any  # In the global batch.
+    weighted_loss: Callable[..., Any] = weighted_loss
+
+
+class Place(NamedTuple):
+    tokens: PerToken
+    segments: PerToken  # The documents of each row, numbered from 0.
+    positions: PerToken
+    step: Int[Array, ""]
+    has_documents: bool = True  # False if each row is known to be one document.
+    # These three are for training.
+    targets: Targets | None = None
+    random_keys: Array | None = None  # One for each sequence.
+    token_weights: TokenWeights | None = None
+    # In generation, the most tokens that a row will ever have. `positions` then say how many came before.
+    length: int | None = None
+
+    @classmethod
+    def in_rows(cls, tokens: PerToken, segments: PerToken | None, step: Any) -> "Place":
+        """A document is a run of equal `segments`. With None, each row is one document."""
+        positions = positions_in(jnp.zeros_like(tokens) if segments is None else segments)
+        numbers = jnp.cumsum(positions == 0, axis=1, dtype=jnp.int32) - 1
+        return cls(tokens, numbers, positions, jnp.asarray(step, jnp.int32), segments is not None)
+
+    @classmethod
+    def after(cls, seen: Array, tokens: PerToken, step: Any, length: int) -> "Place":
+        """The next tokens of a document that is being generated, of which `seen` have passed through the model."""
+        positions = jnp.broadcast_to(seen + jnp.arange(tokens.shape[1]), tokens.shape)
+        return cls(tokens, jnp.zeros_like(tokens), positions, jnp.asarray(step, jnp.int32), False, length=length)

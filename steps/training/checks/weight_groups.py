@@ -1,0 +1,31 @@
+"""Check the groups of a run's optimizer against its model's weights, and describe them for the plan."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from steps.config.model.settings import ModelConfig, measures_of
+from steps.config.optimizer import OptimizerConfig
+from steps.config.optimizer_settings import OTHERS, WeightGroup, check_members, group_of
+
+
+def check_groups(model: ModelConfig, optimizer: OptimizerConfig) -> None:
+    if optimizer.groups:
+        check_members(optimizer.groups, {name: role for name, role, _ in measures_of(model).weights})
+
+
+def describe_groups(model: ModelConfig, optimizer: OptimizerConfig) -> dict[str, Any]:
+    """Return the plan's topics: one for each group that has weights."""
+    if not optimizer.groups:
+        return {}
+    names, sizes = defaultdict[str, dict[str, None]](dict), Counter[str]()
+    for name, role, size in measures_of(model).weights:
+        if role != "state":
+            names[label := group_of(name, role, optimizer.groups)][name] = None
+            sizes[label] += size
+    topics = {}
+    for label, group in {**optimizer.groups, OTHERS: WeightGroup()}.items():
+        if label in names:
+            rule = f"{type(group.rule or optimizer).__name__} at {group.rate_factor * optimizer.learning_rate:.3g}"
+            summary = f"{rule} for {sizes[label]:,} weights in {', '.join(names[label])}"
+            topics[f"group {label}"] = {"weights": list(names[label]), "parameters": sizes[label], "summary": summary}
+    return topics
