@@ -1,6 +1,7 @@
 """The settings of a model."""
 
 import functools
+import inspect
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
@@ -200,8 +201,8 @@ def redeclared_options(cls: type) -> dict[str, Any]:
 
     Such a field may be older than the option. Letting it set the option would change a run and not its path.
     """
-    declared = {name for each in cls.__mro__ if each is not ModelConfig for name in vars(each)}
-    declared |= {each.name for each in fields(cls) if each not in fields(ModelConfig)}
+    own = [each for each in cls.__mro__ if each is not ModelConfig]
+    declared = {name for each in own for name in (*vars(each), *inspect.get_annotations(each))}
     return {each.name: each.default for each in fields(ModelConfig) if ADDED in each.metadata and each.name in declared}
 
 

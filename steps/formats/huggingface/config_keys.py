@@ -41,6 +41,7 @@ _SWITCHED_OFF: Keys = {
     **dict.fromkeys(["attention_bias", "mlp_bias", "rope_interleaved", "use_mrope", "use_sliding_window"], False),
     **dict.fromkeys(["add_cross_attention", "is_encoder_decoder"], False),
     **dict.fromkeys(["hidden_dropout", "router_jitter_noise", "n_special"], 0),
+    **dict.fromkeys(["attention_probs_dropout_prob", "hidden_dropout_prob"], 0),
     "pruned_heads": {},
 }
 _ROPE_SETTINGS = ("rope_scaling", "rope_parameters")

@@ -4,6 +4,7 @@ from steps.config.model.settings import own_measures
 from steps.config.optimizer import is_stock
 from steps.config.resolved_run import ResolvedRun, UpdateRule
 from steps.formats.tokens.run_conversations import trains_on_conversations
+from steps.training.own_code.own_fields import options_once_ignored
 
 
 def check_earlier_output(run: ResolvedRun) -> str | None:
@@ -11,6 +12,8 @@ def check_earlier_output(run: ResolvedRun) -> str | None:
     # A cache that is given by its path shows only now that it holds conversations, so the run kept its version.
     if (model.num_experts or not model.mask_documents) and trains_on_conversations(run.data.mixture):
         return "its padding counted, or its conversations saw each other"
+    if ignored := options_once_ignored(model):
+        return f"it was trained without its {' and '.join(ignored)}"
     if not is_stock(run.update.optimizer) and _depends_on_stacking(run.update):
         return "its optimizer took the weights of all layers for one"
     return own_measures(model).earlier_fault

@@ -1,6 +1,7 @@
 """Find settings with which a run would go through, and not do what they are for."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
 
 from steps.config.branch import Branch
 from steps.config.model.settings import ModelConfig, own_measures, why_flops_are_unknown
@@ -44,6 +45,10 @@ def _idle_options(model: ModelConfig) -> Iterator[str]:
     """Warn of options that have no effect. Published models use them, so they are not errors."""
     if unused := own_measures(model).unused:
         yield f"its block never uses {', '.join(unused)}, which count as parameters all the same"
+    hooks = [name for name in vars(ModelConfig) if name.startswith("declare_")]
+    for name in dir(type(model)):
+        if name.startswith("declare_") and name not in hooks and (meant := get_close_matches(name, hooks, 1, 0.9)):
+            yield f"Stepstone never calls its {name}; did you mean {meant[0]}?"
     if (model.sliding_window or 0) >= model.max_seq_len:
         yield f"its sliding_window of {model.sliding_window:,} hides nothing in sequences of {model.max_seq_len:,}"
     if model.local_rope_theta and "G" not in model.window_pattern[: model.num_layers]:

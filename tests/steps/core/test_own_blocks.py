@@ -105,6 +105,11 @@ def test_a_weight_that_is_never_used_is_warned_of():
     assert not list(useless_settings(update_rule_of(tiny_config(HOOKED))))
 
 
+def test_a_misspelt_hook_is_warned_of():
+    model = type("Model", (ModelConfig,), {"declare_embeddings": lambda self: None})(**vars(DENSE))
+    assert "did you mean declare_embedding?" in next(useless_settings(update_rule_of(tiny_config(model))))
+
+
 def test_a_rule_cannot_change_a_trained_weight():
     class Counting(Extended):
         def next_state(self, observed, config):

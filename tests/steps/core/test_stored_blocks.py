@@ -17,9 +17,13 @@ from executor.identity.reach import ReachReader
 from executor.identity.values import Values
 from executor.process.pickling import dumps
 from executor.records.state import State, StepSpec, update_state
+from steps import ModelConfig
 from steps.command.entry_point import main
+from steps.config.model.settings import architecture_of
 from steps.formats.own_model import PYTHON
 from steps.formats.run_result import HeldOutText, RunResult, TrainingSize, write_result
+from steps.formats.stored_code import StoredCode
+from steps.training.own_code.own_fields import as_trained, options_once_ignored
 from steps.training.own_code.stored_blocks import prepare_to_store
 from steps.training.own_code.trained_model import RunModel
 
@@ -257,3 +261,14 @@ def test_the_figures_of_one_model_follow_its_globals(bench):
     assert model.flops_per_token == cheap + 2 * 4 * 8
     sys.modules["idea.numbers"].FACTOR = {"costly": False}
     assert model.flops_per_token == cheap
+
+
+@pytest.mark.parametrize(("module", "window"), [("__main__", None), ("idea.model", 2)])
+def test_a_dataclass_keeps_its_options_in_a_worker_and_an_earlier_run_loads_as_it_was_trained(module, window):
+    cls = dataclasses.make_dataclass("Mine", [("extra", int, 1)], bases=(ModelConfig,), frozen=True, kw_only=True)
+    cls.__module__ = module
+    sent = StoredCode(dumps(cls(**SIZES, sliding_window=2)), lambda name: False).load()
+    sent.check_config()
+    assert sent.at_layer(0).sliding_window == 2
+    assert list(options_once_ignored(sent)) == ([] if window else ["sliding_window"])
+    assert architecture_of(as_trained(sent)).window == (window or 0)
