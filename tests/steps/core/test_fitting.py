@@ -86,7 +86,7 @@ def test_a_run_whose_layout_does_not_fit_takes_the_next_before_its_first_step(ca
     planned = Trainer(update_rule_of(config), devices, hardware=hardware)
     trainer = trainer_that_fits(update_rule_of(config), devices, hardware)
     assert memory_of(planned.compiled) > hardware.memory_bytes >= memory_of(trainer.compiled)
-    assert "with micro-batch 8, the step needs" in capsys.readouterr().out
+    assert f"with micro-batch {planned.model.micro_batch_size}, the step needs" in capsys.readouterr().out
 
     def first_loss(each):
         return each.dispatch(each.initial_state(), each.model.place(random_batch(config), 8), range(1, 2))[1].losses[0]
