@@ -5,6 +5,7 @@ import fcntl
 import json
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -160,7 +161,10 @@ def test_force_waits_for_a_running_dependent(project):
     forcer.until("which is reading its present output")
     assert project.ran() == []
     project.let_go("b")
-    assert output(reader.finish()["b"]) == "b(0,a(0))"
+    assert output(reader.finish(None)["b"]) == "b(0,a(0))"
+    # The reader looks at its inputs once more before it exits, and the redo may have begun by then.
+    drift = ["input " + Path(reader["a"]["output_path"]).name + " is being redone"]
+    assert (reader.process.returncode, reader.drift("b")) in [(0, []), (1, drift)]
     assert forcer.finish()["a"]["state"] == "done"
 
 
