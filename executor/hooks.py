@@ -43,7 +43,7 @@ class Hooks(Generic[ConfigT]):
     check_earlier_output: Callable[[ConfigT], str | None] | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
+        for field in fields(Hooks):
             if (hook := getattr(self, field.name)) is not None and not callable(hook):
                 raise InputError(f"the hook {field.name} must be a function of the config, not {hook!r:.80}")
 
@@ -56,6 +56,7 @@ class HooksOfClass(Hooks[ConfigT]):
     """Hooks for configs of one class. A copy of the step that is given another kind of config does without them."""
 
     config_class: type
+    preloads: tuple[str, ...] = ()  # Slow imports that the step makes in any case, and that start no thread or device.
 
     def _apply_to(self, config: object) -> bool:
         return isinstance(config, self.config_class)
@@ -69,6 +70,10 @@ class BoundHooks:
     def __init__(self, hooks: Hooks[Any], config: Any) -> None:
         self.hooks = hooks
         self.config = config
+
+    @property
+    def preloads(self) -> tuple[str, ...]:
+        return self.hooks.preloads if isinstance(self.hooks, HooksOfClass) and self.hooks._apply_to(self.config) else ()
 
     def check_config(self) -> None:
         self._call("check_config")

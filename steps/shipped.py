@@ -10,6 +10,7 @@ from executor.hooks import HooksOfClass
 
 ConfigT = TypeVar("ConfigT")
 
+_CORE = ("steps.core.loop.main_loop",)
 OPTIONS = [
     field.name for field in dataclasses.fields(ExecutorStep) if field.name not in ("name", "fn", "config", "hooks")
 ]
@@ -24,11 +25,13 @@ def shipped_step(
     version: int = 1,
     hooks: Hooks[ConfigT] | None = None,
     variables: Sequence[str] = (),
+    uses_core: bool = False,
 ) -> ExecutorStep:
     """Make a step from Stepstone's settings and the user's `options`, which are those of `ExecutorStep`.
 
     The user's `version=` is added to ours, so that it never hides a change in what the step makes. The user's
-    `env_vars=` are added to the `variables` that the step needs in any case.
+    `env_vars=` are added to the `variables` that the step needs in any case. On one machine, the steps that say
+    `uses_core` share one import of JAX and the core.
     """
     if unknown := next((option for option in options if option not in OPTIONS), None):
         remedy = f"put that in its config or changes, or use one of {', '.join(OPTIONS)}"
@@ -37,7 +40,9 @@ def shipped_step(
         "version": version if options.get("version") is None else f"{version}/{options['version']}",
         "env_vars": _with_variables(options.get("env_vars", ()), variables),
     }
-    ours = HooksOfClass[ConfigT](config_class=type(config), **vars(hooks or Hooks()))
+    ours = HooksOfClass[ConfigT](
+        config_class=type(config), preloads=_CORE if uses_core else (), **vars(hooks or Hooks())
+    )
     return ExecutorStep(name, fn, config, hooks=ours, **{**options, **merged})
 
 

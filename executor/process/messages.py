@@ -62,6 +62,7 @@ class WorkerJob:
     carried_over: dict[str, int] = field(default_factory=dict)
     unversioned: tuple[str, ...] = ()  # The names that the step has declared to have no bearing on its result.
     env: dict[str, str] = field(default_factory=dict)
+    preloads: tuple[str, ...] = ()  # Modules that may be imported once, ahead of all jobs that name the same ones.
     rank: int = 0
     hosts: int = 1
     coordinator: str | None = None

@@ -29,7 +29,7 @@ from executor.running.progress import ProgressTracker
 from executor.running.spread import TaskPool
 from infra import InputError
 from infra.storage import store_for
-from infra.storage.schemes import variables_for
+from infra.storage.schemes import scheme_of, variables_for
 
 _LONGEST_BACKOFF_SECONDS = 60
 _ENDINGS_KEPT = 200
@@ -133,6 +133,12 @@ def _commit(
     lease.release(succeed)
 
 
+def _preloads_for(node: Node) -> tuple[str, ...]:
+    """An accelerator's libraries may not survive a fork, so a step that uses one imports them itself."""
+    client = (scheme.client,) if (scheme := scheme_of(node.path)) else ()
+    return client if node.resources.chips else client + node.hooks.preloads
+
+
 class _Attempt:
     def __init__(self, driver: Driver, entry: Entry, lease: Lease, is_stopping: Callable[[], bool]) -> None:
         self._driver, self._node, self._lease, self._is_stopping = driver, entry.node, lease, is_stopping
@@ -162,6 +168,7 @@ class _Attempt:
             unversioned=(*self._node.step.unversioned, *sorted(self._node.reach.unversioned)),
             is_debugged=driver.is_debugged(self._node.name),
             env=variables_to_pass(self._node),
+            preloads=_preloads_for(self._node) if driver.backend.is_local else (),
             storage_env=variables_for(
                 [lease.path, *(other.path for other in entry.node.needs), *entry.node.values.urls]
             ),

@@ -13,6 +13,7 @@ class Scheme:
 
     name: str
     open_store: Callable[[], Store] | None = None
+    client: str = ""  # The package behind the store.
     can_be_listed: bool = True
     variables: tuple[str, ...] = ()  # Those of the driver that a worker on another host needs, to reach the store.
 
@@ -39,11 +40,11 @@ _AWS_VARIABLES = (
     "AWS_ENDPOINT_URL_S3",
     "AWS_EC2_METADATA_DISABLED",
 )
-_GCS = Scheme("gs", _open_gcs)
+_GCS = Scheme("gs", _open_gcs, "gcsfs")
 SCHEMES = {
     "gs": _GCS,
     "gcs": _GCS,
-    "s3": Scheme("s3", _open_s3, variables=_AWS_VARIABLES),
+    "s3": Scheme("s3", _open_s3, "s3fs", variables=_AWS_VARIABLES),
     "hf": Scheme("hf"),
     "http": Scheme("http", can_be_listed=False),
     "https": Scheme("https", can_be_listed=False),

@@ -98,7 +98,7 @@ def scoring_steps(evaluations: Sequence[Evaluation]) -> list[ExecutorStep]:
         sets = {name: _own(parts[number], peers[name]) for name, parts in common.items()}
         config = CommonTextConfig(run, sets, peers, most_tokens, longest, scoring)
         options = {"env_vars": run.env_vars, "resources": scoring.resources}
-        steps.append(shipped_step(f"common-text/{run.name}", _score, config, options))
+        steps.append(shipped_step(f"common-text/{run.name}", _score, config, options, uses_core=True))
     return steps
 
 

@@ -92,7 +92,7 @@ def evaluate_step(
     options = {"env_vars": run.env_vars, "resources": scoring.resources} | options
     hooks = replace(refusing_leaks_of([run], work.sets), check_config=EvaluateConfig.check_config)
     version = scoring_version(config.model, sets.values())
-    return shipped_step(name, _evaluate, work, options, version=version, hooks=hooks)
+    return shipped_step(name, _evaluate, work, options, version=version, hooks=hooks, uses_core=True)
 
 
 def score_run(

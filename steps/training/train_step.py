@@ -57,7 +57,9 @@ def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
     )
     variables = [name for tracker in declared.trackers for name in getattr(tracker, "variables", ())]
     hooks, version = hooks_for(DeclaredInputs(declared)), training_version(declared)
-    return shipped_step(name, _train, config, options, version=version, hooks=hooks, variables=variables)
+    return shipped_step(
+        name, _train, config, options, version=version, hooks=hooks, variables=variables, uses_core=True
+    )
 
 
 def _with_caps(data: Any) -> Any:

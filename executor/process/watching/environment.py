@@ -19,9 +19,13 @@ _PLUMBING = frozenset(
     "setuptools six tensorboard tqdm typing_extensions urllib3 wandb wrapt yarl zipp".split()
 )
 
+preloaded_modules: list[str] = []  # The top-level modules that a spawner has imported on behalf of its workers.
+
 
 def watch_imports(job: WorkerJob, reports: Reports) -> None:
-    sys.meta_path.insert(0, _ImportWatcher(job, reports))
+    sys.meta_path.insert(0, watcher := _ImportWatcher(job, reports))
+    for name in preloaded_modules:
+        watcher.find_spec(name, None)
 
 
 def watch_variables(job: WorkerJob, reports: Reports) -> None:

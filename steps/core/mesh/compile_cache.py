@@ -1,5 +1,6 @@
 """Keep compiled programs in a folder that others may write to, and load only those that this user's runs compiled."""
 
+import os
 from typing import Any
 
 import jax
@@ -21,6 +22,9 @@ def use_compile_cache(folder: str) -> None:
     compilation_cache.get_file_cache = open_signed
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # XLA would read those by itself, unchecked.
     jax.config.update("jax_compilation_cache_dir", folder)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        # JAX keeps only what took a second, and a small trial would compile its other programs every time.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 class SignedCache:

@@ -54,6 +54,7 @@ class Trainer:
     ) -> None:
         devices = devices or jax.devices()
         self.rule = rule
+        self._seed = np.uint32(rule.seed)  # Like the rate, it is an argument, so that trials share a compiled step.
         self.estimate = estimate or training_layout(rule, hardware or hardware_of(devices), len(devices))
         precision, recompute = rule.precision, self.estimate.layout.recompute
         uses = kernel_uses(rule.model, self.estimate.layout.tp, has_conversations=has_conversations)
@@ -97,12 +98,12 @@ class Trainer:
         kinds = np.int32, np.int32, np.int32, np.float32
         inputs = self.abstract_state, Batch(*(jax.ShapeDtypeStruct(shape, kind, sharding=sharding) for kind in kinds))
         if size == 1:
-            return self.step.trace(*inputs, np.float32(0), np.int32(1))
-        return self._multi_step.trace(*inputs, np.zeros(size, np.float32), np.int32(1), np.int32(size))
+            return self.step.trace(*inputs, np.float32(0), np.int32(1), self._seed)
+        return self._multi_step.trace(*inputs, np.zeros(size, np.float32), np.int32(1), np.int32(size), self._seed)
 
     def initial_state(self, weights: Weights | None = None) -> TrainState:
         if weights is None:
-            weights = jax.jit(self._draw_weights, out_shardings=self._shardings.weights)(np.uint32(self.rule.seed))
+            weights = jax.jit(self._draw_weights, out_shardings=self._shardings.weights)(self._seed)
         return jax.jit(self._state_with, donate_argnums=0, out_shardings=self._shardings)(weights)
 
     def place_steps(self, local: Batch, steps: int) -> Batch:
@@ -125,10 +126,12 @@ class Trainer:
         rates = np.zeros(size, np.float32)
         rates[: len(steps)] = [self.rule.learning_rate_at(step) for step in steps]
         if size == 1:
-            return self.compiled(state, batches, rates[0], np.int32(steps[0]))
-        return self.compiled(state, batches, rates, np.int32(steps[0]), np.int32(len(steps)))
+            return self.compiled(state, batches, rates[0], np.int32(steps[0]), self._seed)
+        return self.compiled(state, batches, rates, np.int32(steps[0]), np.int32(len(steps)), self._seed)
 
-    def gradients(self, weights: Weights, batch: Batch, loss_scale: Array, step: Any = 1) -> tuple[Losses, Weights]:
+    def gradients(
+        self, weights: Weights, batch: Batch, loss_scale: Array, step: Any = 1, seed: Any = None
+    ) -> tuple[Losses, Weights]:
         model, whole = self.model, PartitionSpec()
         local = partial(
             loss_and_gradients,
@@ -137,25 +140,25 @@ class Trainer:
             micro_batch_size=model.micro_batch_size,
         )
         on_devices = model.on_devices(local, [model.batch_sharding.spec, *[whole] * 3], (whole, model.weight_specs))
-        random_key = jax.random.fold_in(jax.random.key(np.uint32(self.rule.seed)), step)
+        random_key = jax.random.fold_in(jax.random.key(self._seed if seed is None else seed), step)
         return on_devices(weights, batch, loss_scale, random_key, jnp.int32(step))
 
     def _step(
-        self, state: TrainState, batch: Batch, learning_rate: Array, step: Any = 1
+        self, state: TrainState, batch: Batch, learning_rate: Array, step: Any = 1, seed: Any = None
     ) -> tuple[TrainState, StepMetrics]:
         scale, model = loss_scale_of(state), self.model.transformer
-        losses, gradients = self.gradients(state.weights, batch, scale, step)
+        losses, gradients = self.gradients(state.weights, batch, scale, step, seed)
         after, norm = apply_gradients(state, gradients, losses.reports, learning_rate, step, model, self.rule)
         return after, StepMetrics(losses, norm, scale if state.loss_scale else None)
 
     def _steps(
-        self, state: TrainState, batches: Batch, rates: Array, first: Array, count: Array
+        self, state: TrainState, batches: Batch, rates: Array, first: Array, count: Array, seed: Array
     ) -> tuple[TrainState, StepMetrics]:
         """Run `count` steps. The count is not compiled in, so a shorter dispatch runs the same compiled code."""
         step = jax.jit(self._step)  # With jit, the step is traced only once for its two uses below.
 
         def advance(index: Any, state: TrainState) -> tuple[TrainState, StepMetrics]:
-            return step(state, Batch(*(part[index] for part in batches)), rates[index], first + index)
+            return step(state, Batch(*(part[index] for part in batches)), rates[index], first + index, seed)
 
         def body(index: Array, carried: tuple[TrainState, StepMetrics]) -> tuple[TrainState, StepMetrics]:
             state, metrics = advance(index, carried[0])
