@@ -13,6 +13,13 @@ def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def cpu_name() -> str:
+    """Return the processor's model. ARM processors give only the number of their part."""
+    lines = (line.partition(":") for line in _read("/proc/cpuinfo").splitlines())
+    facts = {name.strip(): value.strip() for name, _, value in lines}
+    return facts.get("model name") or f"{os.uname().machine} {facts.get('CPU part', '')}".strip()
+
+
 def memory_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 

@@ -11,6 +11,7 @@ from steps.config.mesh import MeshConfig
 from steps.config.mixture import Component, Mixture, Portion
 from steps.config.model.architecture import Latent
 from steps.config.model.delta_net import DeltaNet
+from steps.config.model.mup import Mup
 from steps.config.model.positions import LinearScaling, Llama3Scaling, RelativePositions, YarnScaling
 from steps.config.model.settings import ModelConfig
 from steps.config.optimizer import AdamConfig, MuonConfig, OptimizerConfig, WeightDecayRamp
@@ -33,11 +34,14 @@ from steps.inference.evaluate import evaluate_step
 from steps.inference.loaded_model import LoadedModel, load_model
 from steps.inference.tasks.step import HarnessTask, task_step
 from steps.studies.best import best_step, learning_rate_search
+from steps.studies.coordinate_check import coordinate_check_step
+from steps.studies.mixtures.mixture_step import mixture_step
 from steps.studies.scaling.fit_step import fit_step
 from steps.studies.scaling.isoflop_step import isoflop_step
 from steps.studies.scaling.ladder_step import ladder_step
 from steps.studies.scaling.rules import ScalingRules, scale_config
 from steps.studies.sweep import grid, seeded_steps
+from steps.studies.tuning.tune_step import tune_step
 from steps.training.branch_step import branch_step
 from steps.training.changes import with_changes
 from steps.training.config import TrainConfig
@@ -65,6 +69,7 @@ __all__ = [
     "Mixture",
     "ModelConfig",
     "MuonConfig",
+    "Mup",
     "OptimizerConfig",
     "Portion",
     "Ramp",
@@ -86,6 +91,7 @@ __all__ = [
     "branch_step",
     "characters_step",
     "compare_step",
+    "coordinate_check_step",
     "decontaminate_step",
     "dedup_step",
     "evaluate_step",
@@ -106,6 +112,7 @@ __all__ = [
     "map_step",
     "megatron_tokens",
     "micro_batch_search_step",
+    "mixture_step",
     "nemotron_mixture",
     "python_mixture",
     "run_at_scale",
@@ -117,5 +124,6 @@ __all__ = [
     "text_mixture",
     "tokenize_step",
     "train_step",
+    "tune_step",
     "with_changes",
 ]

@@ -33,6 +33,7 @@ from steps.training.given_runs import (
 
 FORMAT = 1
 _UNIGRAM_SAMPLE_TOKENS = 2**24  # How many tokens of each component are counted for the unigram model.
+_MOST_LEADS_IN_WORDS = 5
 _MEASURES = {"loss": "loss", "bits_per_byte": "bpb"}
 _UNITS = {"loss": "nats", "bits_per_byte": "bits per byte"}
 
@@ -73,14 +74,15 @@ def _compare(config: CompareConfig) -> None:
     results = {label: [by_path[path] for path in dict.fromkeys(paths)] for label, paths in sorted(config.runs.items())}
     arms = {label: _summarise_arm(each) for label, each in results.items()}
     finished = [each for each in by_path.values() if each.outcome == "success"]
-    unigram, lead = _unigram_of(config, finished), _lead(arms, measure_of(finished))
+    unigram, leads = _unigram_of(config, finished), _leads(arms, measure_of(finished))
     warnings = [*unequal_tokenizers(finished), *unequal_budgets(results), *_diverged_seeds(arms)]
-    comparison = {"format": FORMAT, "runs": arms, "unigram": unigram, "lead": lead, "warnings": warnings}
+    comparison = {"format": FORMAT, "runs": arms, "unigram": unigram, "lead": next(iter(leads), None), "leads": leads}
+    comparison |= {"warnings": warnings, "headline": _verdict(leads)[:2]}
     store_for(config.output_path).write(
         f"{config.output_path}/comparison.json", json.dumps(comparison, indent=1).encode()
     )
     alerts = [f"WARNING: {each}." for each in warnings]
-    write_summary(config.output_path, [*_table(arms, unigram), "", *alerts, *_verdict(lead)])
+    write_summary(config.output_path, [*_table(arms, unigram), "", *alerts, *_verdict(leads)])
 
 
 def _summarise_arm(results: list[RunResult]) -> Arm:
@@ -102,20 +104,31 @@ def _standard_error(arm: Arm, measure: str) -> float:
     return statistics.stdev(seed[measure] for seed in arm["seeds"]) / math.sqrt(len(arm["seeds"]))
 
 
-def _lead(arms: dict[str, Arm], needed: str) -> dict[str, Any] | None:
-    """Return the best arm's lead over the next, with Welch's 95% interval if both have several seeds."""
+def _leads(arms: dict[str, Arm], needed: str) -> list[dict[str, Any]]:
+    """Return the best arm's lead over each of the others, the nearest first."""
     scored = {label: arm for label, arm in arms.items() if arm["loss"] is not None}
-    if len(scored) < 2:
-        return None
     measure = "bits_per_byte" if all(arm["bits_per_byte"] for arm in scored.values()) else "loss"
-    if measure == "loss" and needed == "bpb":
-        return None
-    best, second = sorted(scored, key=lambda label: scored[label][measure])[:2]
-    pair, margin = (arms[best], arms[second]), None
-    if all(len(arm["seeds"]) > 1 for arm in pair):
-        variance = total_variance(Variance(_standard_error(arm, measure) ** 2, len(arm["seeds"]) - 1) for arm in pair)
-        margin = margin_of(variance) if variance.value else None
-    return {"of": best, "over": second, "measure": measure, "by": pair[1][measure] - pair[0][measure], "margin": margin}
+    if not scored or (measure == "loss" and needed == "bpb"):
+        return []
+    best, *others = sorted(scored, key=lambda label: scored[label][measure])
+    leads = []
+    for other in others:
+        variance, is_paired = _variance_of_lead(arms[best], arms[other], measure)
+        margin = margin_of(variance, len(scored)) if variance and variance.value else None
+        by = arms[other][measure] - arms[best][measure]
+        leads.append({"of": best, "over": other, "measure": measure, "by": by, "margin": margin, "paired": is_paired})
+    return leads
+
+
+def _variance_of_lead(one: Arm, other: Arm, measure: str) -> tuple[Variance | None, bool]:
+    """Runs of one seed share much of their luck, so they are paired if both arms have the same seeds."""
+    if min(count := len(one["seeds"]), len(other["seeds"])) < 2:
+        return None, False
+    ours, theirs = ({seed["seed"]: seed[measure] for seed in arm["seeds"]} for arm in (one, other))
+    if ours.keys() == theirs.keys() and len(ours) == count == len(other["seeds"]):
+        return Variance(statistics.variance(theirs[seed] - ours[seed] for seed in ours) / count, count - 1), True
+    terms = (Variance(_standard_error(arm, measure) ** 2, len(arm["seeds"]) - 1) for arm in (one, other))
+    return total_variance(terms), False
 
 
 def _table(arms: dict[str, Arm], unigram: Arm) -> list[str]:
@@ -143,14 +156,23 @@ def _diverged_seeds(arms: dict[str, Arm]) -> list[str]:
     ]
 
 
-def _verdict(lead: dict[str, Any] | None) -> list[str]:
-    if lead is None:
-        return []
-    ahead, unit = f"{lead['of']} is ahead of {lead['over']} by {lead['by']:.4f}", _UNITS[lead["measure"]]
-    if lead["margin"] is None:
-        return [f"{ahead} {unit}.", "One seed at this size settles nothing: another seed could reverse the order."]
-    noise = "within noise: more seeds could reverse the order" if lead["by"] <= lead["margin"] else "beyond seed noise"
-    return [f"{ahead} ± {lead['margin']:.4f} {unit} (95% interval).", f"That is {noise}."]
+def _verdict(leads: list[dict[str, Any]]) -> list[str]:
+    lines: list[str] = []
+    for lead in leads[:_MOST_LEADS_IN_WORDS]:
+        ahead, unit = f"{lead['of']} is ahead of {lead['over']} by {lead['by']:.4f}", _UNITS[lead["measure"]]
+        if lead["margin"] is None:
+            return [
+                *lines,
+                f"{ahead} {unit}.",
+                "One seed at this size settles nothing: another seed could reverse the order.",
+            ]
+        method = (
+            "95% interval" + " for all pairs of arms together" * (len(leads) > 1) + ", paired by seed" * lead["paired"]
+        )
+        is_noise = lead["by"] <= lead["margin"]
+        noise = "within noise: more seeds could reverse the order" if is_noise else "beyond seed noise"
+        lines += [f"{ahead} ± {lead['margin']:.4f} {unit} ({method}).", f"That is {noise}."]
+    return lines
 
 
 def _unigram_of(config: CompareConfig, finished: list[RunResult]) -> Arm:

@@ -77,12 +77,12 @@ def _compare_metric(arms: Arms, metric: str) -> dict[str, Any]:
     if len(means) < 2 or len(directions) != 1:
         return {"means": means, "lead": None}
     best, second = sorted(means, key=means.__getitem__, reverse=True in directions)[:2]
-    margin = _paired_margin(arms[best], arms[second], metric)
+    margin = _paired_margin(arms[best], arms[second], metric, len(arms))
     lead = {"of": best, "over": second, "by": abs(means[best] - means[second]), "margin": margin}
     return {"means": means, "lead": lead}
 
 
-def _paired_margin(one: list[TaskScores], other: list[TaskScores], metric: str) -> float | None:
+def _paired_margin(one: list[TaskScores], other: list[TaskScores], metric: str, arms: int) -> float | None:
     """Combine the spread of the difference over items with each arm's spread over seeds."""
     by_item, variances = [], []
     for seeds in (one, other):
@@ -94,7 +94,7 @@ def _paired_margin(one: list[TaskScores], other: list[TaskScores], metric: str) 
     differences = [first - second for first, second in zip(*by_item, strict=True)]
     if (error := standard_error(differences)) is None:
         return None
-    return margin_of(total_variance([*variances, Variance(error**2, len(differences) - 1)]))
+    return margin_of(total_variance([*variances, Variance(error**2, len(differences) - 1)]), arms)
 
 
 def _table(tasks: dict[str, dict[str, Any]], labels: list[str]) -> list[str]:
@@ -116,5 +116,7 @@ def _lead(lead: dict[str, Any] | None) -> str:
 
 def _legend(scored: Mapping[str, list[Any]]) -> Iterator[str]:
     yield "A lead is that of the best over the next, with a 95% interval that is paired over items."
+    if len(scored) > 2:
+        yield "All pairs of arms share the 5% risk."
     if any(len(seeds) == 1 for seeds in scored.values()):
         yield "It leaves out the seed noise of any arm with one seed."

@@ -20,8 +20,11 @@ def total_variance(terms: Iterable[Variance]) -> Variance:
     return Variance(total, 1 / sum((term.value / total) ** 2 / term.degrees_of_freedom for term in terms))
 
 
-def margin_of(variance: Variance) -> float:
-    """Return half the width of Student's 95% interval."""
+def margin_of(variance: Variance, arms: int = 2) -> float:
+    """Return half the width of Student's interval for a difference between two of the `arms`.
+
+    Any pair could have come out ahead, so all pairs share the 5% risk.
+    """
     from scipy.special import stdtrit
 
-    return float(stdtrit(variance.degrees_of_freedom, 0.975)) * math.sqrt(variance.value)
+    return float(stdtrit(variance.degrees_of_freedom, 1 - 0.025 / math.comb(arms, 2))) * math.sqrt(variance.value)

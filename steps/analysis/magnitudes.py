@@ -16,7 +16,7 @@ from steps.formats.summary_file import write_summary
 from steps.shipped import shipped_step
 from steps.training.chat_runs import training_version
 from steps.training.config import TrainConfig, resolve
-from steps.training.given_runs import plain_config
+from steps.training.given_runs import after_mixtures, plain_config
 from steps.training.train_step import train_step
 
 FORMAT = 1
@@ -33,6 +33,7 @@ class ScalesConfig(IdentityConfig):
             config.check_config()
 
 
+@after_mixtures
 def scales_step(name: str, configs: Mapping[str, TrainConfig], **options: Any) -> ExecutorStep:
     """Make a step that measures each config's initial values and gradients, on a CPU and without training.
 

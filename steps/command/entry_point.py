@@ -8,7 +8,7 @@ from typing import Any
 from executor.exits import run_command
 from executor.flags import Parser, add_prefix_flag, choose_prefix
 from infra.storage.sharing import sharing
-from steps.command import eval_and_sample, fit, plan_and_calibrate, recipe_and_train
+from steps.command import eval_and_sample, fit, plan_and_calibrate, recipe_and_train, tune
 from steps.command.prefix import cleanup, inspection, reporting, running_steps, verify
 from steps.command.site import doctor, slurm
 
@@ -20,6 +20,7 @@ _GROUPS = (
     cleanup,
     eval_and_sample,
     fit,
+    tune,
     recipe_and_train,
     plan_and_calibrate,
     doctor,
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments and arguments[0] == "recipe":
         arguments = ["recipe", *recipe_and_train.recipe_first(arguments[1:])]
     parser = Parser(
-        prog="stepstone", description="Look after a prefix, use a model, fit a law, train from a recipe, or plan a run."
+        prog="stepstone",
+        description="Look after a prefix, use a model, fit a law, tune, train from a recipe, or plan a run.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (command for group in _GROUPS for command in group.COMMANDS):

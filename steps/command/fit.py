@@ -1,19 +1,23 @@
-"""The subcommand that fits a scaling law to a table of runs."""
+"""The subcommand that fits a scaling law, or a mixture's, to a table of runs."""
 
 import argparse
+import math
 
 from executor.exits import OK
 from infra import InputError
 from infra.errors import require_number
+from infra.table import columns
 from steps.command.base import Command, Report, show_lines
-from steps.command.run_table import read_columns
+from steps.command.run_table import Table, column_name, parse_where, read_columns, read_table
+
+_LOPSIDED = 5
 
 
 def fit(arguments: argparse.Namespace, report: Report) -> int:
-    if malformed := [each for each in arguments.where if "=" not in each]:
-        raise InputError(f"--where takes COLUMN=VALUE, such as dataset=c4, not {malformed[0]!r}")
-    where = dict(each.split("=", 1) for each in arguments.where)
-    return (_fit_optima if arguments.isoflop else _fit_law)(arguments, where, report)
+    if arguments.candidates and not arguments.mixture:
+        raise InputError("--candidates is for a table of mixtures; add --mixture")
+    work = _fit_mixture if arguments.mixture else _fit_optima if arguments.isoflop else _fit_law
+    return work(arguments, parse_where(arguments.where), report)
 
 
 def _fit_law(arguments: argparse.Namespace, where: dict[str, str], report: Report) -> int:
@@ -40,10 +44,69 @@ def _fit_optima(arguments: argparse.Namespace, where: dict[str, str], report: Re
     return OK
 
 
+def _fit_mixture(arguments: argparse.Namespace, where: dict[str, str], report: Report) -> int:
+    if arguments.predict or arguments.same_exponent or arguments.isoflop:
+        raise InputError("--predict, --same-exponent and --isoflop are for scaling laws; drop them, or --mixture")
+    table = read_table(arguments.table, ["loss"], where)
+    if len(sources := [name for name in table.numeric_columns() if name not in ("loss", *where)]) < 2:
+        raise InputError(f"{table.file} needs a column of weights for each of two or more sources, beside its loss")
+    if line := next((line for line in table.rows if not math.isfinite(table.number(line, "loss"))), None):
+        raise table.refusal(line, "loss", "a number")
+    weights = _weights_in(table, sources)
+    candidates = (
+        _weights_in(_read_candidates(arguments.candidates, table, sources), sources) if arguments.candidates else []
+    )
+    import numpy as np
+
+    from steps.studies.mixtures.law import MixtureLaw
+    from steps.studies.mixtures.stages import describe_quality, fit_warnings
+
+    law = MixtureLaw(np.array(weights), np.array([table.number(line, "loss") for line in table.rows]))
+    best, quality = law.best(np.ones(len(sources))), law.quality()
+    report |= {
+        "best": dict(zip(map(table.title_of, sources), best.round(4).tolist(), strict=True)),
+        "predicted": float(law.predict(best[None])[0]),
+        **quality,
+        "warnings": fit_warnings(quality),
+    }
+    lines = [describe_quality(quality), f"The best mixture has a predicted loss of {report['predicted']:.4f}:"]
+    lines += columns([(name, f"{share:.2%}") for name, share in report["best"].items()])
+    if candidates:
+        report["predictions"] = law.predict(np.array(candidates)).tolist()
+        lines += [f"Candidate {number}: {loss:.4f}" for number, loss in enumerate(report["predictions"], 1)]
+    show_lines(arguments, [*lines, *(f"WARNING: {warning}." for warning in report["warnings"])])
+    return OK
+
+
+def _read_candidates(file: str, runs: Table, sources: list[str]) -> Table:
+    candidates = read_table(file, sources, {})
+    if unknown := [
+        name for name in candidates.numeric_columns() if name not in ("loss", *map(column_name, runs.titles))
+    ]:
+        raise InputError(f"{file} has a column {unknown[0]!r}, and no run in {runs.file} has that source; delete it")
+    return candidates
+
+
+def _weights_in(table: Table, sources: list[str]) -> list[list[float]]:
+    for line in table.rows:
+        for name in sources:
+            if not 0 <= table.number(line, name) < math.inf:
+                raise table.refusal(line, name, "a weight of 0 or more")
+        if not any(table.number(line, name) for name in sources):
+            raise InputError(f"{table.file}, line {line}: a mixture needs a weight above 0; fix or delete that row")
+    rows = [[table.number(line, name) for name in sources] for line in table.rows]
+    for number, name in enumerate(sources):  # A column such as `tokens` would swamp the weights without a sign.
+        if all(row[number] > _LOPSIDED * (sum(row) - row[number]) for row in rows) and max(map(sum, rows)) > 101:
+            raise InputError(f"in {table.file}, {name} outweighs all other columns, so it is no weight; delete it")
+    return rows
+
+
 def _arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("table", metavar="RUNS.csv", help="a table with the columns parameters, tokens and loss")
     add("--isoflop", action="store_true", help="give the best size for each value in the column flops")
+    add("--mixture", action="store_true", help="fit the loss to the weights of sources, which are the other columns")
+    add("--candidates", metavar="OTHER.csv", help="with --mixture, also predict the loss of each of these rows")
     add("--where", action="append", default=[], metavar="COLUMN=VALUE", help="use only these rows")
     add("--same-exponent", action="store_true", help="fit one exponent for parameters and tokens")
     add(
@@ -57,4 +120,4 @@ def _arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-COMMANDS = [Command("fit", "fit a scaling law to a table of runs", _arguments, fit)]
+COMMANDS = [Command("fit", "fit a scaling law, or a mixture's, to a table of runs", _arguments, fit)]

@@ -1,10 +1,14 @@
 """Read a table of runs, as a program writes it or a spreadsheet exports it."""
 
 import csv
+import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from functools import cached_property
 
 from infra import InputError
 from infra.errors import suggest
@@ -12,28 +16,78 @@ from infra.text import read_text
 
 _DELIMITERS = ",;\t"
 _SUMMARY = r"((grand |sub)?totals?|sum|average|mean|median):?"
+_LABEL = re.compile(r"|#|unnamed: \d+|(run|trial)([ _]?(id|name|number))?|id|index|name|seed|notes?|comments?|date")
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][+-]?\d+| ?%)?")
 _NUMBER = r"\s*\d[\d.,eE+\s-]*"
 
 
-def read_columns(file: str, names: Sequence[str], where: Mapping[str, str]) -> list[list[float]]:
-    """Return the positive numbers in the named columns, for each row whose cells equal those in `where`.
+@dataclass
+class Table:
+    """The rows of a file by their line, each with its cells by column. Columns go by their names in lower case."""
 
-    A loss is never in the thousands, so a comma in that column shows that the file has decimal commas.
-    """
-    wanted = {_column_name(name): text for name, text in where.items()}
-    every = _read_rows(file, [*names, *wanted])
+    file: str
+    titles: list[str]  # As the file spells them.
+    rows: dict[int, dict[str, str]]
+
+    @cached_property
+    def decimal(self) -> str:
+        """A loss is never in the thousands, so its marks tell. If all losses are whole, the other cells do."""
+        losses = "".join(cell for row in self.rows.values() if re.fullmatch(_NUMBER, cell := row.get("loss", "")))
+        if "," in losses or "." in losses:
+            return "," if "," in losses else "."
+        return (
+            "," if any(_DECIMAL_COMMA.fullmatch(cell) for row in self.rows.values() for cell in row.values()) else "."
+        )
+
+    def number(self, line: int, name: str) -> float:
+        """Return a cell's value, or NaN if it holds no number."""
+        return _number(self.rows[line][name], self.decimal, is_loss=name == "loss")
+
+    def refusal(self, line: int, name: str, wanted: str) -> InputError:
+        cell = self.rows[line][name]
+        return InputError(
+            f"{self.file}, line {line}: {name} must be {wanted}, not {cell!r:.60}; fix or delete that row"
+        )
+
+    def numeric_columns(self) -> list[str]:
+        """List the columns that hold any number. One that only labels a run, such as its id or seed, is left out."""
+        named = [name for name in map(column_name, self.titles) if not _LABEL.fullmatch(name)]
+        found = [name for name in named if any(math.isfinite(self.number(line, name)) for line in self.rows)]
+        if twice := next((name for name, count in Counter(named).items() if count > 1), None):
+            raise InputError(f"{self.file} has several columns called {twice!r}; keep one")
+        return found
+
+    def title_of(self, name: str) -> str:
+        return next(title for title in self.titles if column_name(title) == name)
+
+
+def read_columns(file: str, names: Sequence[str], where: Mapping[str, str]) -> list[list[float]]:
+    """Return the positive numbers in the named columns, for each row whose cells equal those in `where`."""
+    table = read_table(file, names, where)
+    for line, name in itertools.product(table.rows, names):
+        if not 0 < table.number(line, name) < math.inf:
+            raise table.refusal(line, name, "a positive number, such as 1.3e9")
+    return [[table.number(line, name) for name in names] for line in table.rows]
+
+
+def parse_where(conditions: Sequence[str]) -> dict[str, str]:
+    if malformed := [each for each in conditions if "=" not in each]:
+        raise InputError(f"--where takes COLUMN=VALUE, such as dataset=c4, not {malformed[0]!r}")
+    return {column_name(name): text for name, text in (each.split("=", 1) for each in conditions)}
+
+
+def read_table(file: str, names: Sequence[str], wanted: Mapping[str, str]) -> Table:
+    """Read the rows whose cells equal those in `wanted`, a result of `parse_where`. `names` must be columns."""
+    titles, every = _read_rows(file, [*names, *wanted])
     rows = {line: row for line, row in every.items() if all(_is_same(row[name], wanted[name]) for name in wanted)}
     if not rows:
-        raise InputError(f"{file} has no row" + (" that matches --where; check its values" if where else "; add runs"))
+        raise InputError(f"{file} has no row" + (" that matches --where; check its values" if wanted else "; add runs"))
     for line, row in every.items():
         if line not in rows and all(_is_same(row[name].casefold(), wanted[name].casefold()) for name in wanted):
             raise InputError(
                 f"{file}, line {line}: only its capitals keep this row from matching --where; spell it alike"
             )
-    decimal = "," if any("," in row["loss"] for row in rows.values()) else "."
-    return [
-        [_number(row[name], decimal, f"{file}, line {line}: {name}") for name in names] for line, row in rows.items()
-    ]
+    return Table(file, titles, rows)
 
 
 def _is_same(cell: str, wanted: str) -> bool:
@@ -72,17 +126,18 @@ def _is_row(text: str, delimiter: str, width: int) -> bool:
     return numbers >= 3 or (len(cells) > 1 and len(cells) >= width)
 
 
-def _read_rows(file: str, names: Sequence[str]) -> dict[int, dict[str, str]]:
-    """Return each row that is not blank, by its line. The delimiter is whichever splits the header most."""
+def _read_rows(file: str, names: Sequence[str]) -> tuple[list[str], dict[int, dict[str, str]]]:
+    """Return the titles, and each row that is not blank by its line. The delimiter is what splits the header most."""
     text = re.sub(r"\Asep=.(?=\n)", "", read_text(file))  # Excel may name its delimiter on the first line.
     first_line = text.strip().partition("\n")[0]
     numbered = _split(file, text, max(_DELIMITERS, key=first_line.count))
     rows = {line: [cell.strip() for cell in row] for line, row in numbered if "".join(row).strip()}
-    header = [_column_name(cell) for cell in rows.pop(min(rows))] if rows else []
+    titles = rows.pop(min(rows)) if rows else []
+    header = [column_name(cell) for cell in titles]
     for name in names:
         if name not in header:
             advice = suggest(name, header) if header else "it is empty"
-            if any(name in map(_column_name, row) for row in rows.values()) or len(list(filter(None, header))) == 1:
+            if any(name in map(column_name, row) for row in rows.values()) or len(list(filter(None, header))) == 1:
                 advice = "delete any title above the names of the columns"
             raise InputError(f"{file} needs a column {name!r} in its first line; {advice}")
         if header.count(name) > 1:
@@ -99,7 +154,7 @@ def _read_rows(file: str, names: Sequence[str]) -> dict[int, dict[str, str]]:
             raise InputError(
                 f"{file}, line {line}: there are fewer cells than columns; add the missing ones, if only as empty cells"
             )
-    return {line: dict(zip(header, row + [""] * len(header), strict=False)) for line, row in rows.items()}
+    return titles, {line: dict(zip(header, row + [""] * len(header), strict=False)) for line, row in rows.items()}
 
 
 def _holds_numbers(rows: Mapping[int, list[str]], column: int) -> bool:
@@ -107,19 +162,16 @@ def _holds_numbers(rows: Mapping[int, list[str]], column: int) -> bool:
     return bool(cells) and all(re.fullmatch(_NUMBER, cell) for cell in cells)
 
 
-def _column_name(cell: str) -> str:
+def column_name(cell: str) -> str:
     return cell.strip().lower()
 
 
-def _number(cell: str, decimal: str, what: str) -> float:
+def _number(cell: str, decimal: str, *, is_loss: bool) -> float:
     text = re.sub(r"(?<=\d)[\s'’](?=\d{3}(?!\d))", "", cell.removeprefix("'"))  # Only thousands are set apart.
     grouping = "." if decimal == "," else ","
-    if re.fullmatch(rf"\d{{1,3}}([{grouping}]\d{{3}})+([{decimal}]\d*)?", text) and not what.endswith("loss"):
+    if re.fullmatch(rf"[1-9]\d{{0,2}}([{grouping}]\d{{3}})+([{decimal}]\d*)?", text) and not is_loss:
         text = text.replace(grouping, "")
     try:
-        value = float(text.replace(decimal, "."))
+        return float(text.replace(decimal, ".").removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise InputError(f"{what} must be a positive number, such as 1.3e9, not {cell!r}; fix or delete that row")
-    return value
+        return math.nan

@@ -43,13 +43,15 @@ class Mixture(IdentityConfig):
     """Each training sequence comes from one component, in proportion to its weight.
 
     `changes={1000: {"code": 2.0}}` gives that component a new weight from step 1000 on. `drops_begin_token=True` lets
-    a run train on text without the begin token that its starting weights expect.
+    a run train on text without the begin token that its starting weights expect. A run is refused if it would read a
+    component more often than `max_epochs` says for that name.
     """
 
     components: Mapping[str, Component]
     changes: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
     validation: Mapping[str, Any] = recorded_field(default_factory=dict)
     drops_begin_token: bool = runtime_field(default=False, metadata={ADDED: False})
+    max_epochs: Mapping[str, float] = runtime_field(default_factory=dict, metadata={ADDED: {}})
 
     def stages(self) -> dict[int, dict[str, float]]:
         """Return the weights of all components, keyed by the step from which they apply."""
@@ -81,6 +83,9 @@ class Mixture(IdentityConfig):
         for name, component in self.components.items():
             if not isinstance(component, Component):
                 raise InputError(f"components[{name!r}] must be a Component(tokens=..., weight=...), not {component!r}")
+        for name, epochs in self.max_epochs.items():
+            require_choice("a component in max_epochs", name, self.components)
+            require_number(f"max_epochs of {name}", epochs)
         for step, changed in self.changes.items():
             require_int("the step of a change of weights", step)
             require_type(f"the change at step {step}", changed, Mapping)

@@ -54,6 +54,13 @@ class OptimizerConfig(IdentityConfig):
         """
         raise NotImplementedError
 
+    def mup_exponent(self, param: Any) -> float:
+        """Under μP, a matrix's update is divided by the ratio of widths to this power. Override it to allow μP.
+
+        It is 1 for a rule whose update has entries of a fixed size that line up with the gradient, as Adam's do.
+        """
+        raise NotImplementedError
+
     def learning_rate_at(self, step: int, total_steps: int) -> float:
         """Return the learning rate at `step`, which counts from 1."""
         rate = self.schedule.rate_at(step, self.learning_rate) if self.schedule else self._rate_at(step, total_steps)
@@ -145,6 +152,15 @@ def rules_of(optimizer: OptimizerConfig) -> list[OptimizerConfig]:
     return [optimizer, *(group.rule for group in optimizer.groups.values() if group.rule)]
 
 
+def require_mup_exponents(optimizer: OptimizerConfig) -> None:
+    for rule in rules_of(optimizer):
+        if type(rule).mup_exponent is OptimizerConfig.mup_exponent:
+            raise InputError(
+                f"μP must know how an update grows with the width, and {type(rule).__name__} does not say; "
+                "give it a method mup_exponent(self, param), which returns 1 for a rule like Adam's"
+            )
+
+
 def is_stock(rule: OptimizerConfig) -> bool:
     return type(rule).build in (AdamConfig.build, MuonConfig.build)
 
@@ -168,6 +184,9 @@ class AdamConfig(OptimizerConfig):
         return optax.adamw(
             learning_rate, self.beta1, self.beta2, self.epsilon, weight_decay=self.weight_decay, mask=decayed
         )
+
+    def mup_exponent(self, param: Any) -> float:
+        return 1
 
     def check_config(self) -> None:
         super().check_config()
@@ -205,6 +224,10 @@ class MuonConfig(OptimizerConfig):
             muon_weight_dimension_numbers=jax.tree.map(lambda param: matrix if param.is_matrix else None, params),
             consistent_rms=self.update_rms,
         )
+
+    def mup_exponent(self, param: Any) -> float:
+        """An orthogonal update with entries of a fixed size has a norm that grows with the root of the width."""
+        return 0.5 if param.is_matrix else 1
 
     def check_config(self) -> None:
         super().check_config()

@@ -131,10 +131,27 @@ def initialise(params: PyTree, key: Array, model: ModelConfig, padded_vocab: int
 
     def draw(path: Any, declared: Param) -> Array:
         own_key = jax.random.fold_in(key, np.uint32(zlib.crc32(name_of(path).encode())))
-        values = with_own_initial_values(_usual_values(declared, own_key, model), declared, own_key, model)
+        values = _usual_values(declared, own_key, model)
+        if (widening := widening_of(name_of(path), declared, model)) != 1:
+            stored_less = float(declared.role == "gain" and model.zero_centered_gains)
+            values = (values + stored_less) / widening ** (0.5 if declared.is_matrix else 1) - stored_less
+        values = with_own_initial_values(values, declared, own_key, model)
         return jnp.pad(values.astype(declared.stored_as(dtype)), declared.padding(padded_vocab))
 
     return jax.tree.map_with_path(draw, params)
+
+
+def widening_of(name: str, declared: Param, model: ModelConfig) -> float:
+    """Under μP, return the ratio of widths if that scales this weight, and otherwise 1.
+
+    It scales a matrix whose input grows with the model, and what makes logits of the last hidden state. A tied table
+    is an embedding too, so the final norm is scaled in its place.
+    """
+    if model.mup is None:
+        return 1
+    is_wide = declared.is_matrix and declared.axes[-2] in ("embed", "heads", "mlp")
+    makes_logits = declared.role in ("output", "router") or (model.tie_embeddings and name.startswith("final_norm."))
+    return model.hidden_dim / model.mup.width if is_wide or makes_logits else 1
 
 
 def _usual_values(declared: Param, key: Array, model: ModelConfig) -> Array:

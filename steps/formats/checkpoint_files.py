@@ -53,7 +53,7 @@ def is_kept_for_good(name: str) -> bool:
     return name.endswith("-kept")
 
 
-def seal(folder: str, attempt: int, metrics: bytes, drawn: dict[str, int], tallies: dict[str, int]) -> None:
+def seal(folder: str, attempt: int, metrics: bytes, drawn: dict[str, int], tallies: dict[str, Any]) -> None:
     """Complete a checkpoint whose arrays are written: save the metrics, and then write `files.json`."""
     store, run = store_for(folder), _run_of(folder)
     store.write(f"{run}/saved_metrics/epoch-{attempt}", metrics)

@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import re
+import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,6 +44,7 @@ class RunResult:
     model_fields: dict[str, Any]
     has_own_block: bool
     begin: tuple[int, ...] = ()  # The ids with which each training document began.
+    hardware: tuple[str, ...] = ()  # Each kind on which it trained. Earlier releases did not record this.
 
     @property
     def checkpoints(self) -> dict[int, str]:
@@ -88,6 +92,15 @@ class RunResult:
         return f"{lacking}; {', or '.join([*remedies, 'train it again with --force'])}"
 
 
+def means_over_sets(metrics: Mapping[str, float | None], prefix: str) -> dict[str, float]:
+    """Return `macro_loss` and `macro_bpb`, in which each held-out set counts equally, whatever its size."""
+    sets = [name.removesuffix("loss") for name in metrics if re.fullmatch(f"{prefix}/.+/loss", name)]
+    scores: dict[str, list[Any]] = {kind: [metrics.get(each + kind) for each in sets] for kind in ("loss", "bpb")}
+    return {
+        f"{prefix}/macro_{kind}": statistics.fmean(each) for kind, each in scores.items() if each and None not in each
+    }
+
+
 def write_result(result: RunResult) -> None:
     held_out = dataclasses.asdict(result.held_out)
     stored = {
@@ -99,6 +112,7 @@ def write_result(result: RunResult) -> None:
         "seed": result.seed,
         "tokenizer_digest": result.tokenizer_digest,
         "begin": result.begin,
+        "hardware": result.hardware,
         "held_out_sets": held_out.pop("sets"),
         "held_out": held_out,
         "checkpoint": f"checkpoints/{result.checkpoint_names[-1]}" if result.checkpoint_names else None,
@@ -135,6 +149,7 @@ def read_result(folder: str) -> RunResult | None:
             model_fields=stored.get("model", {}),
             has_own_block=stored.get("own_block", False),
             begin=tuple(stored.get("begin", ())),
+            hardware=tuple(stored.get("hardware", ())),
         )
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise InputError(f"{url} is damaged; restore it, or redo that run with --force") from None

@@ -1,7 +1,9 @@
-"""The summaries and figures that steps leave, as many as a page can hold."""
+"""The verdicts, summaries and figures that steps leave, as many as a page can hold."""
 
 import base64
+import contextlib
 import json
+import math
 from typing import Any, NamedTuple
 
 from executor.upkeep.inventory import Stored
@@ -12,6 +14,8 @@ from infra.units import format_bytes
 _FIGURE_TYPES = {".plotly.json": "plotly", ".svg": "image/svg+xml", ".png": "image/png", ".jpg": "image/jpeg"}
 _MOST_FIGURES, _FIGURE_BYTES = 40, 2**24  # The byte limit is for all figures together.
 _MOST_SUMMARIES, _SUMMARY_BYTES = 40, 2**14  # The byte limit is for each summary.
+_VERDICT_FILES = ("verdict.json", "comparison.json", "mixture.json", "coordinates.json")
+_MOST_VERDICTS = 10
 
 # Plotly's WebGL traces need `eval`, and its maps need a server. The page allows neither.
 _PLAIN_TRACES = {"scattergl": "scatter", "scatterpolargl": "scatterpolar"}
@@ -33,6 +37,24 @@ class FigureFile(NamedTuple):
     step: Stored
     name: str
     size: int
+
+
+def read_verdicts(steps: list[Stored]) -> list[dict[str, Any]]:
+    """Return the sentences with which each study ends, the weightiest kind of study first."""
+    by_url = {
+        f"{each.path}/{name}": each
+        for name in _VERDICT_FILES
+        for each in steps
+        # A ladder's interim look has no summary.
+        if _outputs(each).get(name, math.inf) < _FIGURE_BYTES
+        and (name == "mixture.json" or SUMMARY_FILE in _outputs(each))
+    }
+    verdicts = []
+    for url, data in read_each(lambda url: store_for(url).read(url) or b"", [*by_url][:_MOST_VERDICTS]).items():
+        with contextlib.suppress(ValueError, LookupError, TypeError):  # A user's own step may write such a file too.
+            if lines := [str(line)[:_SUMMARY_BYTES] for line in json.loads(data)["headline"]]:
+                verdicts.append({"name": by_url[url].state.name, "lines": lines})
+    return verdicts
 
 
 def read_summaries(steps: list[Stored]) -> dict[str, Any]:

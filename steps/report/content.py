@@ -6,10 +6,10 @@ from typing import Any
 from executor.planning.replanning import StoredPlan
 from executor.upkeep.inventory import Stored
 from steps.report.arms import find_sweeps, read_arms
-from steps.report.attachments import read_figures, read_summaries
+from steps.report.attachments import read_figures, read_summaries, read_verdicts
 from steps.report.step_rows import describe_costs, step_rows
 
-_FINDINGS = {"verdict.json", "isoflop.json", "fit.json"}
+_FINDINGS = {"verdict.json", "isoflop.json", "fit.json", "tuning.json", "mixture.json"}
 
 
 def gather(prefix: str, run: dict[str, Any]) -> dict[str, Any]:
@@ -26,14 +26,19 @@ def gather(prefix: str, run: dict[str, Any]) -> dict[str, Any]:
         "warnings": run.get("warnings", []),
         "costs": describe_costs(plan, steps),
         "steps": [{name: value for name, value in step.items() if name != "work"} for step in steps],
+        "verdicts": read_verdicts(others),
         "arms": arms,
-        "sweeps": find_sweeps(_without_scaling_studies(steps, others), arms),
+        "sweeps": find_sweeps(_without_studies(steps, others), arms),
         **read_summaries(others),
         **read_figures(others),
     }
 
 
-def _without_scaling_studies(steps: list[dict[str, Any]], finished: list[Stored]) -> list[dict[str, Any]]:
-    """A scaling study draws its own plots, and its runs differ in too many ways for a sweep's chart."""
+def _without_studies(steps: list[dict[str, Any]], finished: list[Stored]) -> list[dict[str, Any]]:
+    """A scaling study, a tuning or a search for a mixture draws its own plots, and its runs suit no sweep's chart."""
     studies = {each.key for each in finished if each.state.result and _FINDINGS & each.state.result.outputs.keys()}
-    return [step for step in steps if not {step["key"], step.get("search", {}).get("winner")} & studies]
+    return [
+        step
+        for step in steps
+        if not {step["key"], *((step["search"].get("winner"), *step["inputs"]) if "search" in step else ())} & studies
+    ]

@@ -23,6 +23,11 @@ const armName = (arm) => [html("span", { class: "swatch", style: `background: ${
 const legend = html("div", { class: "row legend" });
 const showLegend = () => legend.replaceChildren(...content.arms.filter((arm) => curves.shown.has(arm)).map((arm) => html("span", {}, armName(arm))));
 
+function verdicts() {
+  const cards = content.verdicts.map(({ name, lines }) => html("div", { class: "card verdict" }, faint(name), lines.map((line) => html("p", {}, line))));
+  return cards.length && section("Verdict", null, cards);
+}
+
 function warnings() {
   const say = (state, text) => html("div", { class: "warning", "data-state": state }, text);
   const some = (steps) => steps.slice(0, 5).map((step) => step.name).join(", ") + (steps.length > 5 ? ", …" : "");
@@ -194,7 +199,7 @@ function restarts() {
   return section("Attempts", faint(`${plural(preemptions, "preemption")}, ${plural(lost, "step")} known to be lost`), table(columns, rows.slice(0, MOST_ROWS)));
 }
 
-const parts = [header, warnings, failures, results, training, summaries, sweeps, differences, figures, steps, restarts];
+const parts = [header, verdicts, warnings, failures, results, training, summaries, sweeps, differences, figures, steps, restarts];
 document.querySelector("main").append(...parts.map((part) => part()).filter(Boolean));
 for (const each of document.querySelectorAll("section[id]")) {
   document.querySelector("nav").append(html("a", { href: `#${each.id}` }, each.querySelector("h2").textContent));

@@ -9,16 +9,19 @@ from typing import Any
 
 from executor import Decision, ExecutorStep, Finished, InputError, search_step
 from executor.search import Deciding
-from infra.errors import require_choice, require_int, require_number, require_type
+from infra.errors import require_int, require_number, require_type
 from infra.table import columns
-from steps.analysis.common_text import agree, scoring_steps
-from steps.formats.task_scores import higher_is_better
-from steps.inference.tasks.scoring import METRICS
-from steps.inference.tasks.step import HarnessTask
-from steps.studies.candidates import Metric, Reading, await_reading, evaluation_of, kind_of, stands_for
+from steps.studies.candidates import Metric, Reading, await_reading, check_metric, kind_of, stands_for
 from steps.studies.sweep import grid
 from steps.training.config import TrainConfig
-from steps.training.given_runs import Runs, after_searches, by_label, config_of, plain_config, require_held_out
+from steps.training.given_runs import (
+    Runs,
+    after_mixtures,
+    after_searches,
+    by_label,
+    plain_config,
+    require_held_out,
+)
 from steps.training.train_step import train_step
 
 _RATES_BY_DEFAULT = 10
@@ -47,31 +50,17 @@ def best_step(
         require_type("a candidate of best_step", step, ExecutorStep)
     if len(kinds := sorted(set(map(kind_of, steps)))) > 1:
         raise InputError(f"best_step ranks steps of one kind, not {' and '.join(kinds)}; make a search for each")
-    if not isinstance(metric, str) and not callable(metric):
-        raise InputError(f"metric is a name or a function of a run's figures, not {metric!r:.80}")
-    if isinstance(metric, str) and kinds != ["own steps"]:
-        _sign_of(metric, higher_is_better(metric), maximize)
-        _check_metric(steps, metric)
+    check_metric(steps, metric, maximize)
 
     def decide() -> Deciding:
         finished = yield groups
         reading = yield from await_reading(list(itertools.chain(*finished.values())), metric)
-        if (
-            kinds == ["task steps"]
-            and isinstance(metric, str)
-            and reading.scores
-            and reading.higher_is_better is None
-            and not maximize
-        ):
-            raise InputError(
-                f"it is not known whether a higher {metric} is better; pass maximize=True if so, and otherwise "
-                f"metric=lambda figures: figures[{metric!r}]"
-            )
         return _Scores(finished, reading, maximize).decision()
 
     return search_step(name, decide, description)
 
 
+@after_mixtures
 def learning_rate_search(
     name: str,
     config: TrainConfig,
@@ -121,26 +110,6 @@ def learning_rate_search(
     return replace(search_step(name, decide), like=train_step(name, config, **options))  # type: ignore[call-arg]
 
 
-def _check_metric(steps: list[ExecutorStep], metric: str) -> None:
-    """Refuse what can be refused before anything is trained."""
-    kind = kind_of(steps[0])
-    for step in steps:
-        if kind == "runs" and metric.startswith("eval"):
-            require_held_out(config_of(step, "best_step"), step.name)
-        # Only the harness knows the metrics of its tasks.
-        if kind == "task steps" and not isinstance(step.config.tasks.get(metric.partition("/")[0]), HarnessTask):
-            require_choice("metric", metric, [f"{task}/{name}" for task in step.config.tasks for name in METRICS])
-    is_held_out = kind in ("runs", "evaluations") and metric.startswith("eval")
-    if is_held_out and not agree(evaluations := [evaluation_of(step) for step in steps]):
-        scoring_steps(evaluations)
-
-
-def _sign_of(metric: str, is_higher_better: bool | None, maximize: bool) -> int:
-    if maximize and is_higher_better is False:
-        raise InputError(f"the highest {metric} is the worst; drop maximize=True")
-    return -1 if maximize or is_higher_better else 1
-
-
 class _Scores:
     """The score of each run, and the median for each label.
 
@@ -149,7 +118,7 @@ class _Scores:
 
     def __init__(self, runs: dict[str, list[Finished]], reading: Reading, maximize: bool = False) -> None:
         self._metric = reading.metric
-        self._sign = _sign_of(reading.metric, reading.higher_is_better, maximize)
+        self._sign = reading.sign(maximize)
         signed = {step: self._sign * score for step, score in reading.scores.items()}
         self._scores = {
             label: {run.step: signed.get(run.step, math.inf) for run in group} for label, group in runs.items()

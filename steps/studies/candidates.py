@@ -1,4 +1,4 @@
-"""Read the scores by which `best_step` ranks runs, task steps, evaluations or a user's own scoring steps."""
+"""Read the scores by which a search ranks runs, task steps, evaluations or a user's own scoring steps."""
 
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -9,21 +9,23 @@ from executor.identity.comparison import same_identity
 from executor.records.returned import read_value
 from executor.records.state import read_state
 from executor.step import substitute
-from infra.errors import suggest
+from infra.errors import require_choice, suggest
 from steps.analysis.common_text import Evaluation, agree, scoring_steps
 from steps.analysis.fairness import measure_of
 from steps.analysis.like_results import await_common_scores, await_like_results
-from steps.formats.run_result import HeldOutText, RunResult, require_result
+from steps.formats.run_result import HeldOutText, RunResult, means_over_sets, require_result
 from steps.formats.task_scores import higher_is_better, read_task_scores
 from steps.inference.evaluate import EvaluateConfig, read_evaluation
-from steps.inference.tasks.step import final_run_of, is_task_step
+from steps.inference.tasks.scoring import METRICS
+from steps.inference.tasks.step import HarnessTask, final_run_of, is_task_step
 from steps.training.checks.leaks import require_no_leak
-from steps.training.given_runs import config_of
+from steps.training.given_runs import config_of, require_held_out
 from steps.training.model_source import model_source
 
 Metric = str | Callable[[Mapping[str, Any]], float]
 Figures = dict[ExecutorStep, Mapping[str, Any]]  # The figures of each candidate that did not diverge.
 _RETURNED = "value"  # The name of the figure of a step that returns a single number.
+_PER_TOKEN = ("/loss", "/macro_loss")
 _ONE_TEXT = HeldOutText({}, None, 0, 0)
 
 
@@ -31,6 +33,18 @@ class Reading(NamedTuple):
     metric: str  # The name of what was read.
     higher_is_better: bool | None
     scores: dict[ExecutorStep, float]  # A candidate that diverged has none.
+    needs_direction: bool = False  # Whether it would be a guess to minimise a metric of unknown direction.
+
+    def sign(self, maximize: bool) -> int:
+        """Return the factor that turns a score into one of which lower is better."""
+        if self.needs_direction and self.scores and self.higher_is_better is None and not maximize:
+            raise InputError(
+                f"it is not known whether a higher {self.metric} is better; pass maximize=True if so, and otherwise "
+                f"metric=lambda figures: figures[{self.metric!r}]"
+            )
+        if maximize and self.higher_is_better is False:
+            raise InputError(f"the highest {self.metric} is the worst; drop maximize=True")
+        return -1 if maximize or self.higher_is_better else 1
 
 
 def kind_of(step: ExecutorStep) -> str:
@@ -59,6 +73,24 @@ def evaluation_of(step: ExecutorStep) -> Evaluation:
     return Evaluation.in_training(step)
 
 
+def check_metric(steps: Sequence[ExecutorStep], metric: Metric, maximize: bool) -> None:
+    """Refuse what can be refused before anything is trained. The steps are all of one kind."""
+    if not isinstance(metric, str) and not callable(metric):
+        raise InputError(f"metric is a name or a function of a run's figures, not {metric!r:.80}")
+    if not isinstance(metric, str) or (kind := kind_of(steps[0])) == "own steps":
+        return
+    Reading(metric, higher_is_better(metric), {}).sign(maximize)
+    for step in steps:
+        if kind == "runs" and metric.startswith("eval"):
+            require_held_out(config_of(step, "a search"), step.name)
+        # Only the harness knows the metrics of its tasks.
+        if kind == "task steps" and not isinstance(step.config.tasks.get(metric.partition("/")[0]), HarnessTask):
+            require_choice("metric", metric, [f"{task}/{name}" for task in step.config.tasks for name in METRICS])
+    is_held_out = kind in ("runs", "evaluations") and metric.startswith("eval")
+    if is_held_out and not agree(evaluations := [evaluation_of(step) for step in steps]):
+        scoring_steps(evaluations)
+
+
 def await_reading(candidates: Sequence[Finished], metric: Metric) -> Generator[Any, Any, Reading]:
     """Read each candidate's `metric`, after any scoring that it takes. This is a part of a search's function."""
     finished = [each for each in candidates if each.outcome == "success"]
@@ -75,8 +107,8 @@ def await_reading(candidates: Sequence[Finished], metric: Metric) -> Generator[A
         figures = {step: _figures_of(result) for step, result in results.items()}
         if not lacking and (callable(metric) or metric.startswith("eval")) and measure_of([*results.values()]) == "bpb":
             lacking = "losses per token do not compare between tokenizers, so use eval/bpb"
-            figures = {step: _without(each, lambda name: name.endswith("/loss")) for step, each in figures.items()}
-            if isinstance(metric, str) and metric.endswith("/loss"):
+            figures = {step: _without(each, lambda name: name.endswith(_PER_TOKEN)) for step, each in figures.items()}
+            if isinstance(metric, str) and metric.endswith(_PER_TOKEN):
                 metric = f"{metric.removesuffix('loss')}bpb"
         elif lacking:
             figures = {step: _without(each, lambda name: name.startswith("eval")) for step, each in figures.items()}
@@ -84,7 +116,8 @@ def await_reading(candidates: Sequence[Finished], metric: Metric) -> Generator[A
     name = metric if isinstance(metric, str) else getattr(metric, "__name__", "score").replace("<lambda>", "score")
     if direction is None and isinstance(metric, str):
         direction = higher_is_better(metric)
-    return Reading(name, direction, {step: score for step, score in scores.items() if math.isfinite(score)})
+    finite = {step: score for step, score in scores.items() if math.isfinite(score)}
+    return Reading(name, direction, finite, kind == "task steps" and isinstance(metric, str))
 
 
 def _is_run(step: ExecutorStep) -> bool:
@@ -130,7 +163,8 @@ def _figures_of(result: RunResult) -> dict[str, Any]:
     judged = {
         f"eval/{name.removeprefix(prefix)}": value for name, value in result.metrics.items() if name.startswith(prefix)
     }
-    return {**judged, **result.metrics, **vars(result.size)}
+    figures = {**judged, **result.metrics}
+    return means_over_sets(figures, "eval") | figures | vars(result.size)
 
 
 def _without(figures: Mapping[str, Any], is_unlike: Callable[[str], bool]) -> dict[str, Any]:

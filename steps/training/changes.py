@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from executor.step import ExecutorStep, UnversionedValue, VersionedValue
+from executor.step import ExecutorStep, UnversionedValue, VersionedValue, unwrap_versioned_value
 from infra import InputError
 from infra.errors import suggest
 
@@ -23,6 +23,16 @@ def with_changes(config: T, changes: Mapping[str, Any]) -> T:
     for path, value in changes.items():
         config = _replace_field(config, path.split("."), value, path)
     return config
+
+
+def value_of(config: Any, path: str) -> Any:
+    """Return the field with this dotted name, without its wrappers."""
+    value = unwrap_versioned_value(config)
+    for name in path.split("."):
+        if isinstance(value, ExecutorStep) or name not in _fields_of(value):
+            with_changes(config, {path: None})  # This raises, and says what is wrong with the name.
+        value = _fields_of(value)[name]
+    return value
 
 
 def _fields_of(value: Any) -> dict[Any, Any]:

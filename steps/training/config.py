@@ -12,7 +12,7 @@ from steps.config.branch import Branch
 from steps.config.loop_settings import EvalConfig, TrainerConfig
 from steps.config.mixture import Mixture
 from steps.config.model.settings import ModelConfig
-from steps.config.optimizer import AdamConfig, OptimizerConfig
+from steps.config.optimizer import AdamConfig, OptimizerConfig, require_mup_exponents
 from steps.config.precision import Precision
 from steps.config.resolved_run import (
     HeldOutScoring,
@@ -119,6 +119,8 @@ class TrainConfig(IdentityConfig):
             getattr(tracker, "check_config", lambda: None)()
         if not (self.eval.eval_current or (self.eval.eval_ema and self.trainer.ema_beta is not None)):
             raise InputError("with eval_current off and no average to evaluate, nothing would be; set ema_beta")
+        if self.model.mup:
+            require_mup_exponents(self.optimizer)
         self.trainer.mesh.check_model(self.model)
         if self.resources.chips:  # Only a worker knows how many CPU devices there are.
             training_layout(update_rule_of(self), hardware_for(self.resources), self.resources.chips)

@@ -7,10 +7,11 @@ from typing import Any, ParamSpec
 
 from executor import ExecutorStep, InputError, unwrap_versioned_value
 from executor.search import Deciding, DeferredStep, SearchStep
-from executor.step import substitute
+from executor.step import UnversionedValue, VersionedValue, substitute
 from infra.errors import require_int, require_type
+from steps.training.changes import with_changes
 from steps.training.config import TrainConfig
-from steps.training.model_source import training_config
+from steps.training.model_source import model_source, training_config
 
 P = ParamSpec("P")
 # Training runs by label. Several runs under one label differ only in their seed.
@@ -66,11 +67,59 @@ def after_searches(make: Callable[P, ExecutorStep]) -> Callable[P, ExecutorStep]
 
         if (at := call.arguments.get("at")) is not None:
             require_int("at", at)
-        stand_ins = [getattr(each, "like", each) for each in given]
+        stand_ins = [_stand_in(each) for each in given]
         like = make_with(stand_ins) if all(stand_ins) else None
         return DeferredStep(name, decide, None, like=like, starts_from=at)  # type: ignore[arg-type]
 
     return wrapper
+
+
+def _stand_in(step: Any) -> Any:
+    return _stand_in(step.like) if isinstance(step, SearchStep) else step
+
+
+def after_mixtures(make: Callable[P, ExecutorStep]) -> Callable[P, ExecutorStep]:
+    """Let `make(name, config, ...)` accept a search as a config's `data`, which stands for its chosen run's mixture.
+
+    The second argument may also hold several configs by label.
+    """
+    signature = inspect.signature(make)
+    _, configs, *_ = signature.parameters
+
+    @functools.wraps(make)
+    def wrapper(*args: P.args, **options: P.kwargs) -> ExecutorStep:
+        call = signature.bind(*_copy_containers(args), **_copy_containers(options))
+        given = call.arguments[configs]
+        found = [_search_in(each) for each in (given.values() if isinstance(given, Mapping) else [given])]
+        if not (searches := list(dict.fromkeys(filter(None, found)))):
+            return make(*args, **options)
+
+        def make_with(runs: Iterable[Any]) -> ExecutorStep:
+            chosen = dict(zip(searches, runs, strict=True))
+
+            def with_data(config: Any) -> Any:
+                search = _search_in(config)
+                return with_changes(config, {"data": config_of(chosen[search], "data=").data}) if search else config
+
+            several = isinstance(given, Mapping)
+            call.arguments[configs] = {key: with_data(given[key]) for key in given} if several else with_data(given)
+            return make(*call.args, **call.kwargs)
+
+        def decide() -> Deciding:
+            return make_with((yield searches))
+
+        stand_ins = [model_source(search).run for search in searches]
+        like = make_with(stand_ins) if all(stand_ins) else None
+        return DeferredStep(call.args[0], decide, None, like=like)  # type: ignore[arg-type]
+
+    return wrapper
+
+
+def _search_in(config: Any) -> SearchStep | None:
+    data = getattr(config, "data", None)
+    while isinstance(data, VersionedValue | UnversionedValue):
+        data = data.value
+    return data if isinstance(data, SearchStep) else None
 
 
 def _copy_containers(value: Any) -> Any:

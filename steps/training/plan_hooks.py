@@ -27,6 +27,7 @@ from steps.planner.run_layout import describe_layout, hardware_for, training_lay
 from steps.training.checks.declared_inputs import DeclaredInputs
 from steps.training.checks.earlier_runs import check_earlier_output
 from steps.training.checks.encodings import check_encodings
+from steps.training.checks.epochs import check_epochs
 from steps.training.checks.useless_settings import useless_settings, why_router_is_untrained
 from steps.training.checks.weight_groups import check_groups, describe_groups
 from steps.training.compiling import compile_elsewhere, summarise_compiled
@@ -77,6 +78,7 @@ def check_inputs(run: ResolvedRun, declared: DeclaredInputs) -> None:
             if model.mask_documents and not description.has_separators:
                 check_separators(folder)
     check_lengths(run)
+    check_epochs(run.data)
 
 
 def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:

@@ -20,12 +20,14 @@ from steps.training.canonical import canonical
 from steps.training.chat_runs import training_version, with_chat_settings
 from steps.training.checks.declared_inputs import DeclaredInputs
 from steps.training.config import TrainConfig, resolve
+from steps.training.given_runs import after_mixtures
 from steps.training.inheritance import fit_branch
 from steps.training.model_source import model_source
 from steps.training.plan_hooks import hooks_for
 from steps.training.worker import train_in_worker
 
 
+@after_mixtures
 def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
     """Make a step that trains a model.
 

@@ -12,6 +12,7 @@ from steps.config.resolved_run import ResolvedRun
 from steps.formats.run_encoding import keep_encoding
 from steps.formats.run_result import RunResult, require_result
 from steps.formats.summary_file import write_summary
+from steps.training.checks.epochs import check_epochs
 from steps.training.own_code.stored_blocks import prepare_to_store
 
 
@@ -40,6 +41,7 @@ def adopt_credentials() -> Credentials:
 
 def train_in_worker(run: ResolvedRun) -> None:
     attempt, model = current_attempt(), run.update.model
+    check_epochs(run.data)
     attempt.doing("loading JAX and the data")
     gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
     join_gang(run.resources, compile_cache=run.compile_cache)

@@ -6,6 +6,7 @@ from infra import InputError
 from infra.errors import require_choice, require_int, require_number, require_type
 from steps.config.model.architecture import Latent, is_routed
 from steps.config.model.delta_net import DeltaNet
+from steps.config.model.mup import check_mup
 from steps.config.model.positions import RelativePositions, check_scaling
 
 GATED_ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh")
@@ -32,7 +33,7 @@ _EXCLUDED = {
     "relative_positions": "latent_attention local_rope_theta rope_fraction rope_pattern",
     "latent_attention": "qk_norm qkv_bias bias rope_fraction rope_pattern attention_gate",
     "parallel_residual": "residual_alpha",
-    "unit_scale": "delta_net",
+    "unit_scale": "delta_net mup",
 }
 # For each pattern: its two letters, an example, and the option that the first letter gives a layer.
 _PATTERNS = {
@@ -95,6 +96,8 @@ def _check_values(model: Any) -> None:
     if model.delta_net is not None:
         require_type("delta_net", model.delta_net, DeltaNet)
         model.delta_net.check_config()
+    if model.mup is not None:
+        check_mup(model)
     if model.parallel_residual and model.norm_placement == "post":
         raise InputError('parallel_residual has one residual sum, and "post" norms two; choose another norm_placement')
 

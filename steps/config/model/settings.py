@@ -11,6 +11,7 @@ from steps.config.model.architecture import Architecture, Latent, is_local, is_r
 from steps.config.model.checks import GATED_ACTIVATIONS, check_model
 from steps.config.model.delta_net import DeltaNet
 from steps.config.model.measures import Measures
+from steps.config.model.mup import Mup, attention_scale_of
 from steps.config.model.positions import LinearScaling, Llama3Scaling, RelativePositions, RopeScaling, YarnScaling
 
 
@@ -49,6 +50,7 @@ class ModelConfig(IdentityConfig):
     # If set, a residual sum is √(1-α)·x + √α·f(x). "mean" uses α = 1/(1+n) for the n-th branch, counted from 0.
     residual_alpha: float | str | None = None
     unit_scale: bool = False  # Keep every tensor near unit variance, so that float16 needs no loss scale.
+    mup: Mup | None = added_field(None)  # If set, a rate that suits one width suits all.
     output_bias: bool = added_field(True)  # With False, `bias` leaves out the output layer.
     zero_centered_gains: bool = added_field(False)  # Each gain is stored as its difference from 1.
     embedding_scale: float = added_field(1.0)
@@ -158,6 +160,7 @@ class ModelConfig(IdentityConfig):
             changes["sliding_window"] = None
         elif self.local_rope_theta:
             changes |= {"rope_theta": self.local_rope_theta, "rope_scaling": None}
+        changes["attention_scale"] = attention_scale_of(self)
         changes |= {"local_rope_theta": None, "rope_pattern": "R", "delta_pattern": "D"}
         changes = {name: value for name, value in changes.items() if getattr(self, name) != value}
         return replace(self, **changes) if changes else self
@@ -292,5 +295,6 @@ def model_from_json(values: dict[str, Any]) -> ModelConfig:
         "relative_positions": RelativePositions,
         "latent_attention": Latent,
         "delta_net": DeltaNet,
+        "mup": Mup,
     }
     return ModelConfig(**values | {name: cls(**values[name]) for name, cls in parts.items() if values.get(name)})

@@ -3,6 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
+from steps.config.model.mup import attention_scale_of
 from steps.config.model.settings import ModelConfig
 
 _TRAINING_ONLY = (
@@ -10,6 +11,7 @@ _TRAINING_ONLY = (
     "mask_documents",
     "initializer",
     "initializer_std",
+    "mup",
     "balance_loss_weight",
     "router_z_loss_weight",
     "dropout",
@@ -43,6 +45,7 @@ def _structure(config: ModelConfig) -> dict[str, Any]:
     """Return the fields that bear on the function, with one spelling for each meaning."""
     values = {each.name: getattr(config, each.name) for each in fields(ModelConfig) if each.name not in _TRAINING_ONLY}
     layers = [config.at_layer(layer) for layer in range(config.num_layers)]
+    scale = attention_scale_of(config)
     routes = config.num_experts and config.num_experts_per_token
     values |= {name: [bool(getattr(each, subject)) for each in layers] for name, subject in _LAYER_PATTERNS.items()}
     if config.num_experts and all(each.num_experts for each in layers):
@@ -60,7 +63,7 @@ def _structure(config: ModelConfig) -> dict[str, Any]:
         "renormalize_routing": config.renormalize_routing or not routes,
         "balance_bias_rate": config.balance_bias_rate is not None,
         "output_bias": config.output_bias or not config.bias,
-        "attention_scale": config.attention_scale and _unless_one(config.attention_scale * config.head_size**0.5),
+        "attention_scale": scale and _unless_one(scale * config.head_size**0.5),
         "embedding_scale": round(config.embedding_scale, 9),
     }
 

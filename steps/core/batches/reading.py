@@ -62,6 +62,12 @@ class TrainingData:
         batch.scored[[row >= len(span) for span in spans for row in rows]] = 0
         return batch
 
+    def rows_by_source(self, step: int) -> dict[str, list[int]]:
+        """Return the rows of a step's batch that each source fills, or nothing if the run has only one source."""
+        if len(self._names) == 1:
+            return {}
+        return dict(zip(self._names, self._order.places(self._read_by(step - 1), self._read_by(step)), strict=True))
+
     def drawn(self, step: int) -> dict[str, int]:
         """Return the position in the data after `step`: how many sequences were drawn from each source."""
         counts = self._counts(step)

@@ -52,6 +52,20 @@ class Interleaving:
             counts.append(_positions_taken(share, positions - sum(counts)))
         return counts
 
+    def places(self, start: int, end: int) -> list[list[int]]:
+        """List the positions in a range that go to each source, counted from its start."""
+        places, left = [], list(range(end - start))
+        for share in self._shares:
+            first, last = _positions_taken(share, start), _positions_taken(share, start + len(left))
+            # This inverts `_positions_taken`: the position at which the count reaches each of its values.
+            above, below = share.denominator, 2 * share.numerator
+            taken = [-(above * (1 - 2 * count) // below) - 1 - start for count in range(first + 1, last + 1)]
+            places.append([left[index] for index in taken])
+            for index in reversed(taken):
+                del left[index]
+            start -= first
+        return places
+
 
 class Stages:
     """Consecutive interleavings, keyed by their first position. Each source's count continues across stages."""
@@ -71,6 +85,11 @@ class Stages:
     def counts(self, positions: int) -> list[int]:
         stage = bisect.bisect_right(self._starts, positions) - 1
         return [*map(operator.add, self._before[stage], self._orders[stage].counts(positions - self._starts[stage]))]
+
+    def places(self, start: int, end: int) -> list[list[int]]:
+        """The range must lie within one stage, as a batch does."""
+        stage = bisect.bisect_right(self._starts, start) - 1
+        return self._orders[stage].places(start - self._starts[stage], end - self._starts[stage])
 
 
 def _positions_taken(share: Fraction, positions: int) -> int:

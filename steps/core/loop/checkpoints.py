@@ -28,7 +28,7 @@ class Saved(NamedTuple):
     state: PyTree
     metrics: bytes
     drawn: dict[str, int]
-    tallies: dict[str, int] | None = None  # See `Tallies`.
+    tallies: dict[str, Any] | None = None  # See `Tallies`.
 
 
 class Checkpoints:

@@ -10,6 +10,7 @@ from steps.config.run_length import Windowing
 from steps.core.batches.inputs import Batch
 from steps.core.batches.reading import held_out_windows, prefetched, read_batch, scored_tokens
 from steps.core.model.sharded import ShardedModel
+from steps.formats.run_result import means_over_sets
 from steps.formats.tokens.token_reader import TokenCache
 
 
@@ -53,7 +54,7 @@ class HeldOutSets:
         metrics = Score(*map(sum, zip(*scores.values(), strict=True))).metrics(prefix)
         for name, score in scores.items():
             metrics |= score.metrics(f"{prefix}/{name}")
-        return metrics
+        return metrics | (means_over_sets(metrics, prefix) if len(scores) > 1 else {})
 
     def _score(self, model: ShardedModel, name: str) -> Score:
         windows, size = self._windows[name], model.sequences_at_once

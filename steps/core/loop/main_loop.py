@@ -122,7 +122,7 @@ class _Training:
             tallies = Tallies(padding=tallies.padding)
         self.cadence = Cadence(run.timetable, control.steps_to_keep)
         self.log = MetricsLog(run.folder, run.tracking, metrics, writes=jax.process_index() == 0)
-        self.monitor = Monitor(self.trainer, self.log, run.timetable.log_every, tallies, control.progress)
+        self.monitor = Monitor(self.trainer, self.data, self.log, run.timetable.log_every, tallies, control.progress)
         self.is_tracing = False
 
     def to_its_end(self) -> Outcome | Literal["stopped"]:
@@ -182,6 +182,7 @@ class _Training:
             model_fields={each.name: getattr(model, each.name) for each in fields(ModelConfig)},
             has_own_block=model.has_own_block,
             begin=self.first_cache.vocabulary.begin,
+            hardware=tuple(self.monitor.tallies.hardware),
         )
         write_result(result)
 

@@ -10,9 +10,11 @@ import jax
 import numpy as np
 
 from steps.config.model.settings import training_flops
+from steps.core.batches.reading import TrainingData
 from steps.core.loop.cadence import is_multiple
 from steps.core.loop.metrics_log import MetricsLog
 from steps.core.loop.tallies import Tallies
+from steps.core.mesh.devices import name_of_hardware
 from steps.core.update.trainer import StepMetrics, Trainer
 from steps.formats.metrics_file import Row
 from steps.formats.skipped_steps import SKIPPED
@@ -26,10 +28,18 @@ class Monitor:
     """Reads each dispatch's metrics while the next dispatch runs, so that the devices never wait for the host."""
 
     def __init__(
-        self, trainer: Trainer, log: MetricsLog, log_every: int, tallies: Tallies, progress: Callable[[int, Row], None]
+        self,
+        trainer: Trainer,
+        data: TrainingData,
+        log: MetricsLog,
+        log_every: int,
+        tallies: Tallies,
+        progress: Callable[[int, Row], None],
     ) -> None:
         self._rule = trainer.rule
         self._peak_flops_per_second = trainer.peak_flops_per_second
+        self._hardware = name_of_hardware(list(trainer.model.mesh.devices.flat))
+        self._data = data
         self._log = log
         self._log_every = log_every
         self._progress = progress
@@ -51,7 +61,7 @@ class Monitor:
         return last
 
     def record(self, row: Row, *, always_log: bool = False, weights_are_finite: bool = True) -> None:
-        self.tallies.add_step(row["grad/norm"])
+        self.tallies.add_step(row["grad/norm"], self._hardware)
         self.tallies.padding += row.get("data/padding", 0)
         if skips_overflows := "optim/loss_scale" in row:
             row[SKIPPED] = self.tallies.skipped
@@ -80,9 +90,15 @@ class Monitor:
         speed = self._speed(steps, padding, time.monotonic() - self._read_at)
         self.restart_clock()
         return [
-            _training_row(step, self._rule.learning_rate_at(step), each) | speed
+            _training_row(step, self._rule.learning_rate_at(step), each) | self._by_source(step, each) | speed
             for step, each in zip(steps, by_step, strict=True)
         ]
+
+    def _by_source(self, step: int, metrics: StepMetrics) -> Row:
+        """A source that has no scored token in this step has no loss."""
+        by_row = np.asarray(metrics.losses.by_row)
+        sums = {name: by_row[rows].sum(axis=0) for name, rows in self._data.rows_by_source(step).items()}
+        return {f"train/{name}/loss": float(nats / tokens) for name, (nats, tokens) in sums.items() if tokens}
 
     def _speed(self, steps: range, padding: int, seconds: float) -> Row:
         """Padding is no token, but it does take FLOPs."""

@@ -1,7 +1,7 @@
 """What a run counts over all of its steps. Checkpoints hold the counts, so that a resume changes none."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from steps.config.resolved_run import UpdateRule
 from steps.formats.skipped_steps import MOST_SKIPPED_IN_A_ROW, most_skipped_steps
@@ -13,8 +13,11 @@ class Tallies:
     skipped: int = 0  # The steps whose gradient was not finite.
     skipped_in_a_row: int = 0
     without_gradient: int = 0  # The steps whose gradient was zero.
+    hardware: list[str] = field(default_factory=list)  # Each kind on which a step was trained.
 
-    def add_step(self, grad_norm: float) -> None:
+    def add_step(self, grad_norm: float, hardware: str) -> None:
+        if hardware not in self.hardware:
+            self.hardware.append(hardware)
         is_skipped = not math.isfinite(grad_norm)
         self.skipped += is_skipped
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if is_skipped else 0

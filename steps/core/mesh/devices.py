@@ -21,6 +21,14 @@ def hardware_of(devices: list[Any]) -> Hardware:
     return replace(known, memory_bytes=_memory_bytes())
 
 
+def name_of_hardware(devices: list[Any]) -> str:
+    """Return a text that is equal for devices on which a step takes equally long."""
+    if devices[0].platform != "cpu":
+        return f"{len(devices)} × {devices[0].device_kind}"
+    hosts = len({device.process_index for device in devices})
+    return f"{hosts * machine.cpu_count()} cores of {machine.cpu_name()}"
+
+
 def _memory_bytes() -> int:
     """Return one device's memory. Every host gets the minimum over hosts, since all must choose the same layout."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")

@@ -28,6 +28,7 @@ class Losses(NamedTuple):
     cross_entropy: Float[Array, ""]
     reports: list[Report]  # For each group of layers, stacked by layer, and then for the two ends.
     padding: Int[Array, ""] | None = None  # With conversations, how many places of the global batch are padding.
+    by_row: Float[Array, "batch 2"] | None = None  # Each row's summed cross-entropy, and its number of scored tokens.
 
     @property
     def routing(self) -> Routing | None:
@@ -80,7 +81,9 @@ def loss_and_gradients(
         )
         for term in _further_terms(reports, model.config):
             total += loss_scale * jnp.sum(term) / sequences
-        return total / lax.axis_size("tensor"), Losses(jnp.sum(losses * share), reports)
+        sums = jnp.stack([losses.reshape(shares.shape) * micro.scored, micro.scored], axis=-1).sum(axis=1)
+        by_row = jnp.zeros((sequences, 2)).at[rows].set(sums)
+        return total / lax.axis_size("tensor"), Losses(jnp.sum(losses * share), reports, by_row=by_row)
 
     def one_pass(inputs: tuple[Batch, Array]) -> tuple[Weights, Losses]:
         return jax.tree.map(lambda a: a.astype(jnp.float32), jax.grad(objective, has_aux=True)(weights, *inputs))
@@ -96,7 +99,8 @@ def loss_and_gradients(
     # A value of a user's block may come from this device's heads alone, so reports are averaged along the tensor axis.
     copies = sequences * lax.axis_size("tensor")
     reports = jax.tree.map(lambda total: total / copies, sum_over(MESH_AXES, losses.reports))
-    return Losses(sum_over(BATCH_AXES, losses.cross_entropy), reports, padding), sum_copies(gradients, model.params)
+    cross_entropy, by_row = sum_over(BATCH_AXES, (losses.cross_entropy, losses.by_row))
+    return Losses(cross_entropy, reports, padding, by_row), sum_copies(gradients, model.params)
 
 
 def _further_terms(reports: list[Report], config: ModelConfig) -> Iterator[Array]:

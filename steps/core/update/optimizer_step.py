@@ -41,7 +41,7 @@ def initial_state(weights: Weights, params: Weights, rule: UpdateRule) -> TrainS
     scale = _FIRST_DYNAMIC_SCALE if rule.loss_scale == "dynamic" else rule.loss_scale
     return TrainState(
         weights,
-        transformation_at(1, 0.0, rule.optimizer, rule.length, params).init(wide),
+        transformation_at(1, 0.0, rule.optimizer, rule.length, params, rule.model).init(wide),
         None if rule.ema_beta is None else jax.tree.map(jnp.copy, wide),
         None if scale is None else LossScale(jnp.float32(scale), jnp.int32(0)),
     )
@@ -64,7 +64,7 @@ def apply_gradients(
     gradients, norm = unscale_and_clip(gradients, loss_scale_of(state), rule.optimizer.max_grad_norm)
 
     wide, params = _in_float32(state.weights), model.params
-    transformation = transformation_at(step, learning_rate, rule.optimizer, rule.length, params)
+    transformation = transformation_at(step, learning_rate, rule.optimizer, rule.length, params, rule.model)
     updates, optimizer = transformation.update(gradients, state.optimizer, wide)
     if rule.model.unit_scale:
         updates = unit_scaling.slow_vectors(updates, params)

@@ -11,24 +11,31 @@ import optax
 from jaxtyping import Array, PyTree
 
 from steps.config.batch_ramp import stages_of
+from steps.config.model.settings import ModelConfig
 from steps.config.optimizer import OptimizerConfig, is_stock
 from steps.config.optimizer_settings import OTHERS, WeightGroup, group_of
 from steps.config.run_length import RunLength
-from steps.core.axes import name_of
+from steps.core.axes import name_of, widening_of
 from steps.core.model.parts import weight_name
 from steps.core.update.by_layer import layer_by_layer
 
 
 def transformation_at(
-    step: Any, learning_rate: Any, optimizer: OptimizerConfig, length: RunLength, params: PyTree
+    step: Any,
+    learning_rate: Any,
+    optimizer: OptimizerConfig,
+    length: RunLength,
+    params: PyTree,
+    model: ModelConfig | None = None,
 ) -> optax.GradientTransformation:
     def build(rule: OptimizerConfig, rate: Any, declared: PyTree) -> optax.GradientTransformation:
         now = settings_at(step, rule, length)
-        return (
+        built = (
             now.build(rate, declared)
             if is_stock(rule)
             else layer_by_layer(lambda each: now.build(rate, each), declared)
         )
+        return _under_mup(built, rule, declared, model) if model and model.mup else built
 
     if not optimizer.groups:
         return build(optimizer, learning_rate, params)
@@ -57,6 +64,23 @@ def transformation_at(
         return eqx.combine(*(each[0] for each in found.values())), {label: each[1] for label, each in found.items()}
 
     return optax.GradientTransformation(init, update)
+
+
+def _under_mup(
+    inner: optax.GradientTransformation, rule: OptimizerConfig, params: PyTree, model: ModelConfig
+) -> optax.GradientTransformation:
+    """The rule sees a weight magnified by as much as its update is shrunk, so weight decay is the same at any width."""
+    factors = jax.tree.map_with_path(
+        lambda path, each: widening_of(name_of(path), each, model) ** rule.mup_exponent(each), params
+    )
+
+    def update(gradients: PyTree, state: Any, weights: PyTree = None) -> tuple[PyTree, Any]:
+        updates, state = inner.update(gradients, state, jax.tree.map(jnp.multiply, weights, factors))
+        return jax.tree.map(jnp.divide, updates, factors), state
+
+    return optax.GradientTransformation(
+        lambda weights: inner.init(jax.tree.map(jnp.multiply, weights, factors)), update
+    )
 
 
 def settings_at(step: Any, rule: OptimizerConfig, length: RunLength) -> OptimizerConfig:

@@ -7,6 +7,7 @@ from typing import Any
 
 from infra import InputError
 from infra.errors import require_int, require_number
+from steps.config.model.mup import attention_scale_of
 from steps.config.model.positions import LinearScaling, Llama3Scaling, YarnScaling
 from steps.config.model.settings import ModelConfig
 from steps.config.model.structure import changeable_fields, differences_in_structure
@@ -113,7 +114,7 @@ def nearest_model(given: Keys) -> ModelConfig:
 
 def to_huggingface(config: ModelConfig, preferred: str | None = None) -> Keys:
     """Return the config.json of a family that reads back as `config`. So an option that no record has is refused."""
-    misses = {}
+    config, misses = replace(config, attention_scale=attention_scale_of(config), mup=None), {}
     for name in sorted(_LOADABLE, key=lambda name: name != preferred):
         written = _write(name, config)
         misses[name] = differences_in_structure(_read(FAMILIES[name], written), config)

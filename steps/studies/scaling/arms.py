@@ -1,4 +1,4 @@
-"""Check that a ladder's two arms can be compared, and that they still differ once they are scaled."""
+"""Check that a ladder's arms can be compared, and that they still differ once they are scaled."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,19 +17,19 @@ _OPTIONS = [option.name for option in fields(ModelConfig)]
 
 
 def families_of(folder: str, arms: Any, rules: ScalingRules, options: Mapping[str, Any]) -> dict[str, Family]:
-    """Return the baseline's family and then the variant's, by their labels."""
-    if not isinstance(arms, Mapping) or len(arms) != 2:
+    """Return the baseline's family and then the variants', by their labels."""
+    if not isinstance(arms, Mapping) or len(arms) < 2:
         raise InputError(
-            f"a ladder takes two configs, as in {{'baseline': old, 'variant': new}}, not {arms!r:.80}; "
-            "for more variants, make a ladder for each, with the same runs_in="
+            f"a ladder takes two configs or more, as in {{'baseline': old, 'variant': new}}, not {arms!r:.80}"
         )
+    first = "baseline" if "baseline" in arms else next(iter(arms))
     configs = {}
-    for label in sorted(arms, key=lambda label: label != "baseline"):
+    for label in sorted(arms, key=lambda label: (label != first, str(label))):  # Their order must not move a path.
         if not isinstance(label, str) or not re.fullmatch(r"\w[\w.,=+-]*", label):
             raise InputError(f"an arm's label is a part of its runs' names, and {label!r} cannot be; use a plain word")
         configs[label] = scalable(arms[label])
         require_held_out(configs[label], label)
-    baseline, _ = configs.values()
+    baseline, *_ = configs.values()
     families = {}
     for label, config in configs.items():
         # Both arms must be scored on the same text, also if their batches differ.

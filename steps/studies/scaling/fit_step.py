@@ -18,9 +18,9 @@ from steps.analysis.common_text import ScoredAgain, scored_again
 from steps.analysis.fairness import MEASURES, left_out_for_diverging, measure_of, unequal_tokenizers
 from steps.analysis.like_results import like_results
 from steps.shipped import shipped_step
+from steps.studies.outputs import write_findings, write_for_people
 from steps.studies.scaling.checks import check_sizes
 from steps.studies.scaling.isoflop_step import IsoflopConfig
-from steps.studies.scaling.outputs import write_findings, write_for_people
 from steps.training.checks.leaks import refusing_leaks_of
 from steps.training.given_runs import after_searches, config_of, require_held_out
 from steps.training.model_source import training_config

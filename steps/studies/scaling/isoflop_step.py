@@ -11,12 +11,12 @@ from steps.analysis.common_text import ScoredAgain, scored_again
 from steps.analysis.fairness import left_out_for_diverging, measure_of
 from steps.analysis.like_results import like_results
 from steps.shipped import shipped_step
+from steps.studies.outputs import write_findings, write_for_people
 from steps.studies.scaling.checks import budget_label, sorted_budgets
-from steps.studies.scaling.outputs import write_findings, write_for_people
 from steps.studies.scaling.rules import ScalingRules, checked_rules, scalable
 from steps.studies.scaling.size_search import MOST_ADDED_SIZES, Curve, Family, search_sizes
 from steps.training.config import TrainConfig
-from steps.training.given_runs import require_held_out
+from steps.training.given_runs import after_mixtures, require_held_out
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class IsoflopConfig(IdentityConfig):
     scored_again: ScoredAgain = added_field(())
 
 
+@after_mixtures
 def isoflop_step(
     name: str,
     config: TrainConfig,

@@ -14,6 +14,10 @@ class Look(NamedTuple):
     risk_to_decide: float  # It decides if the interval at this risk excludes 1.
     risk_left: float  # What the earlier looks have not used. The interval that it states has this risk.
 
+    def shared_by(self, variants: int) -> "Look":
+        """Each variant is another chance of a false verdict, so each gets an equal part of the risk."""
+        return Look(self.seeds, self.risk_to_decide / variants, self.risk_left / variants)
+
 
 def looks_between(first: int, most: int) -> list[Look]:
     """The number of seeds doubles from one look to the next."""

@@ -9,6 +9,7 @@ from typing import Any
 from executor import InputError
 from infra.errors import require_int, require_number, require_type
 from infra.units import format_flops
+from steps.config.mixture import Mixture
 from steps.config.model.settings import ModelConfig
 from steps.config.optimizer import rules_of
 from steps.training.config import TrainConfig
@@ -75,14 +76,19 @@ class ScalingRules:
         return replace(model, hidden_dim=width, num_heads=heads, num_kv_heads=kv_heads, num_layers=layers, **wide)
 
     def at_width(self, config: TrainConfig, width: int) -> TrainConfig:
-        """Scale the model, the learning rate, and the batch by a power of two. The held-out text stays the same."""
+        """Scale the model, the learning rate, and the batch by a power of two. The held-out text stays the same.
+
+        Under μP the learning rate stays too.
+        """
         ratio = width / config.model.hidden_dim
         rate = float(f"{config.optimizer.learning_rate * ratio**self.learning_rate_exponent:.3g}")
         batch_size = max(round(config.batch_size * 2 ** round(self.batch_exponent * math.log2(ratio))), 1)
         return replace(
             config,
             model=self.model_at(config.model, width),
-            optimizer=config.optimizer if ratio == 1 else replace(config.optimizer, learning_rate=rate),
+            optimizer=config.optimizer
+            if ratio == 1 or config.model.mup
+            else replace(config.optimizer, learning_rate=rate),
             batch_size=batch_size,
             eval=replace(config.eval, eval_batch_size=config.eval.eval_batch_size or config.batch_size),
         )
@@ -90,7 +96,8 @@ class ScalingRules:
     def at_budget(self, config: TrainConfig, flops: float) -> TrainConfig:
         """Set the steps that the budget buys. A warm-up that is given in steps takes at most a fifth of them."""
         optimizer, steps = config.optimizer, config.model.steps_for(flops, config.batch_size)
-        if optimizer.schedule or optimizer.halve_every or isinstance(optimizer.decay, int) or config.data.changes:
+        changes = isinstance(config.data, Mixture) and config.data.changes  # A mixture that is searched for has none.
+        if optimizer.schedule or optimizer.halve_every or isinstance(optimizer.decay, int) or changes:
             raise InputError(
                 "a schedule, halve_every, a decay in steps or a mixture's changes would not scale with the run; "
                 "give decay as a fraction and drop the others, or override ScalingRules.at_budget"

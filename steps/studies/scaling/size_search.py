@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from executor import ExecutorStep, Finished, InputError
@@ -11,6 +12,7 @@ from steps.analysis.fairness import measure_of
 from steps.analysis.like_results import await_like_results
 from steps.studies.scaling.checks import budget_label
 from steps.studies.scaling.rules import ScalingRules, scale_config
+from steps.studies.tuning.space import Space
 from steps.training.config import TrainConfig
 from steps.training.train_step import train_step
 
@@ -26,10 +28,11 @@ class Family:
     rules: ScalingRules
     options: Mapping[str, Any]
 
-    def run(self, budget: float, width: int, *, seed: int | None = None, suffix: str = "") -> ExecutorStep:
-        config = scale_config(self.config, width=width, flops=budget, rules=self.rules)
-        config = replace(config, run_id=None, seed=config.seed if seed is None else seed)
-        return train_step(f"{self.folder}/{budget_label(budget)}-width{width}{suffix}", config, **self.options)
+    def scaled(self, budget: float, width: int) -> TrainConfig:
+        return replace(scale_config(self.config, width=width, flops=budget, rules=self.rules), run_id=None)
+
+    def name_at(self, budget: float, width: int) -> str:
+        return f"{self.folder}/{budget_label(budget)}-width{width}"
 
     def widths_around(self, width: float, count: int) -> list[int]:
         """Return `count` neighbouring widths, as nearly centred on `width` as the narrowest allows."""
@@ -54,6 +57,20 @@ class Curve(NamedTuple):
     family: Family
     budget: float
     first_widths: list[int]
+    # How far each tuned setting lies from the value that the rules give it, in doublings.
+    shifts: Mapping[str, float] = MappingProxyType({})
+
+    @property
+    def middle_width(self) -> int:
+        return self.first_widths[len(self.first_widths) // 2]
+
+    def run(self, width: int, *, seed: int | None = None, suffix: str = "") -> ExecutorStep:
+        config = self.family.scaled(self.budget, width)
+        if self.shifts:
+            space = Space.of(config, list(self.shifts), self.family.options)
+            config = space.config_at(space.shifted(self.shifts))
+        config = replace(config, seed=config.seed if seed is None else seed)
+        return train_step(self.family.name_at(self.budget, width) + suffix, config, **self.family.options)
 
 
 class Trial(NamedTuple):
@@ -70,8 +87,7 @@ def search_sizes(curves: list[Curve], most_added: int) -> Generator[Any, Any, li
         if not any(wanted):
             break
         finished = yield [
-            {width: curve.family.run(curve.budget, width) for width in widths}
-            for curve, widths in zip(curves, wanted, strict=True)
+            {width: curve.run(width) for width in widths} for curve, widths in zip(curves, wanted, strict=True)
         ]
         for number, new in enumerate(finished):
             runs[number] |= new
@@ -89,7 +105,7 @@ def _further_widths(curve: Curve, trials: dict[int, Trial]) -> list[int]:
     if trials[best].loss == math.inf or not (width := curve.family.beyond(list(trials), best)):
         return []
     try:
-        curve.family.run(curve.budget, width)
+        curve.run(width)
     except InputError:  # The rules refuse that width, for example since the budget buys too few steps of it.
         return []
     return [width]

@@ -2,7 +2,8 @@
 
 The baseline's losses are fitted with L = E + A·C^-α, which turns the variant's gain at each budget into a factor of
 compute. The speed-up is the geometric mean of those factors. Its interval comes from simulating what the true mean
-losses and the true law could be, given the spread over seeds and how well each exponent fits.
+losses and the true law could be, given the spread over seeds, what tuning may have missed, and how well each exponent
+fits.
 """
 
 import math
@@ -28,6 +29,8 @@ class Ladder:
     baseline_flops: np.ndarray
     variant_flops: np.ndarray
     rate_ratios: np.ndarray  # The variant's measured FLOPs a second, over the baseline's.
+    # For the baseline and the variant, at each budget, the loss that better tuning is expected to have saved.
+    regrets: np.ndarray | None = None
 
 
 class Estimate(NamedTuple):
@@ -90,7 +93,11 @@ def estimate_speedups(ladder: Ladder) -> Speedups:
     misfit[0] = 0
     chosen = np.r_[curves.likeliest, random.choice(len(_EXPONENTS), draws, p=curves.weights)]
     reducible = curves.reducible_losses(possible_means(ladder.baseline) + misfit, chosen)
-    logs = log_speedup(reducible, possible_means(ladder.baseline - ladder.variant), _EXPONENTS[chosen, None])
+    gains = possible_means(ladder.baseline - ladder.variant)
+    if ladder.regrets is not None:  # A setting misses by a normal error, whose cost grows with its square.
+        missed = ladder.regrets[:, None, :] * random.standard_normal((2, draws, budgets)) ** 2
+        gains[1:] += missed[1] - missed[0]
+    logs = log_speedup(reducible, gains, _EXPONENTS[chosen, None])
     logs += np.log(ladder.baseline_flops / ladder.variant_flops)[None]
     timed = logs + possible_means(np.log(ladder.rate_ratios))
     decades = curves.log_flops / math.log(10)
@@ -114,15 +121,18 @@ def fit_power_law(flops: np.ndarray, losses: np.ndarray) -> PowerLaw:
     return PowerLaw(float(np.mean(losses) - reducible.mean()), float(reducible[0] * flops[0] ** alpha), float(alpha))
 
 
-def seeds_to_decide(ladder: Ladder) -> int | None:
+def seeds_to_decide(ladder: Ladder, risk: float = 0.05) -> int | None:
     """How many more seeds would probably decide, if the true gain is the measured one. None means too many."""
     (budgets, seeds), curves = ladder.baseline.shape, _Curves(ladder.baseline_flops, ladder.baseline)
     if seeds == 1:
         return 1
     gains = _relative_gains(ladder, curves)
     spread = math.sqrt(gains.var(axis=1, ddof=1).sum()) / budgets
+    gap = abs(gains.mean())
+    if ladder.regrets is not None:  # No number of seeds shrinks this part of the interval.
+        gap -= 2 * np.mean(ladder.regrets[int(gains.mean() < 0)] / curves.shapes[curves.likeliest])
     for total in range(seeds + 1, _MOST_SEEDS_ADVISED):
-        if abs(gains.mean()) * math.sqrt(total) > (stdtrit(budgets * (total - 1), 0.975) + ndtri(_POWER)) * spread:
+        if gap * math.sqrt(total) > (stdtrit(budgets * (total - 1), 1 - risk / 2) + ndtri(_POWER)) * spread:
             return total - seeds
     return None
 

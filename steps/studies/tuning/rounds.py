@@ -1,0 +1,141 @@
+"""Run tunings round by round, as a part of a search's function.
+
+The tuner needs NumPy, which a plan does not load, so each of its answers is a small step. That also makes a replay
+propose the very trials that were paid for, on any machine and in any later release.
+"""
+
+import itertools
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from executor import ExecutorStep, Finished, IdentityConfig, InputError, runtime_field, this_output_path
+from infra.errors import require_int
+from steps.formats.run_result import require_result
+from steps.shipped import shipped_step
+from steps.studies.candidates import Metric, await_reading
+from steps.studies.outputs import read_findings, write_findings
+from steps.studies.tuning.settings import Setting, Trial, Values, moved
+from steps.studies.tuning.space import Space
+from steps.training.given_runs import config_of
+
+_ADVICE_FILE = "advice.json"
+
+
+@dataclass(frozen=True)
+class AdviceConfig(IdentityConfig):
+    settings: tuple[Setting, ...]
+    trials: list[Trial]
+    only_check: bool
+    at_least: int
+    output_path: str = runtime_field(default=this_output_path())
+
+
+@dataclass(eq=False)
+class Tuning:
+    """One tuning, and how far it has come. With `is_check`, it ends once worse trials surround the best one."""
+
+    name: str
+    space: Space
+    start: Values
+    is_check: bool = False
+    metric: Metric = "eval/loss"
+    maximize: bool = False
+    runs: dict[Values, Finished] = field(default_factory=dict)
+    _trials: list[Trial] = field(default_factory=list)
+    _advice: dict[str, Any] = field(default_factory=dict)
+    _shown: tuple[str, int] = ("", 1)  # The metric's name, and the sign that has made a loss of it.
+
+    def first_round(self) -> list[Values]:
+        settings = self.space.settings
+        strides = itertools.product(range(len(settings)), (-1, 1))
+        return list(dict.fromkeys([self.start, *(moved(settings, self.start, {axis: by}) for axis, by in strides)]))
+
+    def read_losses(self) -> Generator[Any, Any, None]:
+        reading = yield from await_reading(list(self.runs.values()), self.metric)
+        sign = reading.sign(self.maximize)
+        losses = {step: sign * score for step, score in reading.scores.items()}
+        self._trials = [Trial(values, losses.get(run.step)) for values, run in self.runs.items()]
+        self._shown = reading.metric, sign
+
+    def advice_step(self, at_least: int = 0) -> ExecutorStep:
+        config = AdviceConfig(self.space.settings, self._trials, self.is_check, at_least)
+        return shipped_step(f"{self.name}/after-{len(self.runs)}-trials", _advise, config, {})
+
+    def take_advice(self, folder: str) -> list[Values]:
+        self._advice = read_findings(folder, _ADVICE_FILE)
+        return [tuple(values) for values in self._advice["next"]]
+
+    def findings(self) -> dict[str, Any]:
+        """Describe the tuning as `tuning.json` does."""
+        if (found := self._advice["found"]) is None:
+            raise InputError(f"all {len(self.runs)} trials of {self.name} diverged; start from a lower learning rate")
+        metric, sign = self._shown
+        trials = [
+            {"values": self.space.by_name(values), "score": None if loss is None else sign * loss}
+            for values, loss in self._trials
+        ]
+        return {
+            "metric": metric,
+            "score": sign * found["loss"],
+            **{name: value for name, value in found.items() if name != "loss"},
+            "start": self.space.by_name(self.start),
+            "is_finished": not self._advice["next"],
+            "trial_count": len(trials),
+            "trial_flops": sum(map(_flops_of, self.runs.values())),
+            "trials": trials,
+        }
+
+
+def most_trials_for(settings: int, given: int | None) -> int:
+    if given is not None:
+        require_int("max_trials, to halve and double each setting,", given, minimum=1 + 2 * settings)
+    return given or 10 + 10 * settings
+
+
+def tune_side_by_side(groups: Sequence[Sequence[Tuning]], most_trials: int) -> Generator[Any, Any, None]:
+    """The tunings of one group get the same number of trials: one that is done early goes on until the others are."""
+    wanted = {tuning: tuning.first_round() for group in groups for tuning in group}
+    while wanted:
+        finished = yield [[each.space.run_at(each.name, values) for values in wanted[each]] for each in wanted]
+        for tuning, runs in zip(wanted, finished, strict=True):
+            tuning.runs.update(zip(wanted[tuning], runs, strict=True))
+            yield from tuning.read_losses()
+        advice = yield [tuning.advice_step() for tuning in wanted]
+        wanted = {
+            tuning: room
+            for tuning, answer in zip(wanted, advice, strict=True)
+            if (room := tuning.take_advice(answer.path)[: most_trials - len(tuning.runs)])
+        }
+        if not wanted:
+            wanted = yield from _evening_out(groups)
+
+
+def _evening_out(groups: Sequence[Sequence[Tuning]]) -> Generator[Any, Any, dict[Tuning, list[Values]]]:
+    lacking = {
+        tuning: count
+        for group in groups
+        for tuning in group
+        if (count := max(len(each.runs) for each in group) - len(tuning.runs))
+    }
+    advice = (yield [tuning.advice_step(count) for tuning, count in lacking.items()]) if lacking else []
+    found = [read_findings(answer.path, _ADVICE_FILE)["next"] for answer in advice]
+    return {each: [*map(tuple, more[: lacking[each]])] for each, more in zip(lacking, found, strict=True) if more}
+
+
+def _flops_of(run: Finished) -> int:
+    """A run that diverged has paid only for its steps until then."""
+    config = config_of(run.step, "a tuning")
+    last = config.steps if run.outcome == "success" else require_result(run.path).step
+    return config.spent_by(last)[1] - config.spent_by(config.inherited_steps)[1]
+
+
+def _advise(config: AdviceConfig) -> None:
+    from steps.studies.tuning.tuner import describe_optimum, propose
+
+    settings, trials = config.settings, config.trials
+    advice = {
+        "next": propose(settings, trials, only_check=config.only_check, at_least=config.at_least),
+        "found": describe_optimum(settings, trials) if any(trial.loss is not None for trial in trials) else None,
+    }
+    write_findings(config.output_path, _ADVICE_FILE, advice)

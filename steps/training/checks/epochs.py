@@ -1,0 +1,32 @@
+"""Hold a run to its mixture's `max_epochs`."""
+
+from infra import InputError
+from infra.units import format_count
+from steps.config.mixture import Portion, Tokens, folder_of
+from steps.config.resolved_run import RunData
+from steps.config.run_length import Windowing
+from steps.formats.tokens.cache_description import read_description
+from steps.formats.tokens.run_conversations import counts_of
+
+_SLACK = 1.001  # Weights are rounded.
+
+
+def tokens_in_epoch(tokens: Tokens, windowing: Windowing) -> float | None:
+    """Return the tokens that a run counts as read after one pass, padding included, or None without a cache."""
+    if not (description := read_description(folder_of(tokens))):
+        return None
+    if description.too_long:
+        return counts_of(tokens, description, windowing.seq_len).sequences * windowing.stride
+    return description.tokens * (tokens.end - tokens.start if isinstance(tokens, Portion) else 1)
+
+
+def check_epochs(data: RunData) -> None:
+    read = data.length.read_by(data.length.steps, data.mixture)
+    for name, most in data.mixture.max_epochs.items():
+        size = tokens_in_epoch(data.mixture.components[name].tokens, data.length.windowing)
+        if size and read[name] > most * size * _SLACK + 1:
+            raise InputError(
+                f"{name} may be read {most:g} times, and this run of {format_count(sum(read.values()))} tokens would "
+                f"read it {read[name] / size:.3g} times; raise max_epochs, or give mixture_step "
+                f"tokens={sum(read.values())}, which trains no proxy again"
+            )
