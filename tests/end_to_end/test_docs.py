@@ -174,6 +174,36 @@ def test_a_task(reader):
     assert found["tasks"]["quiz"]["acc"]["means"] == {"early": 1, "final": 1}
 
 
+@pytest.mark.slow
+def test_a_mixture_is_found_and_a_rate_is_tuned_on_it(reader, browser):
+    (reader.folder / "other.txt").write_bytes(subprocess.check_output([sys.executable, "-m", "pydoc", "os"]))
+    first = run(reader, "tuned.py", replacing=("max_trials=9", "max_trials=3"))
+    (mixture,) = (
+        json.loads(output(step, "mixture.json")) for step in first.json["steps"] if step["name"] == "mix/mixture"
+    )
+    trials = {
+        name: read_metrics(first[name]["output_path"])[-1] for name in trained(first) if name.startswith("tuned/")
+    }
+    assert (len(mixture["proxies"]), len(trials)) == (5, 3)
+    assert (
+        first["tuned"]["output_path"] == first[min(trials, key=lambda name: trials[name]["eval/loss"])]["output_path"]
+    )
+    sources = first[next(iter(trials))]["sources"]
+    assert sources["os"]["tokens"] / (40 * 8 * 32) == pytest.approx(mixture["weights"]["os"], abs=1e-3)
+    browser.open(reader.stepstone("report").json["report"])
+    assert "The proposed mixture" in browser.run("document.querySelector('#verdict p').textContent")
+    assert browser.run("document.querySelectorAll('#figures .js-plotly-plot').length") == 2
+    browser.assert_quiet()
+
+    check = "import sys; assert not {'numpy', 'jax'} & set(sys.modules)"
+    again = run(
+        reader,
+        "tuned.py",
+        replacing=("max_trials=9)", f"max_trials=3)\nimport atexit; atexit.register(exec, {check!r})"),
+    )
+    assert set(again.states.values()) == {"cached"} and "AssertionError" not in again.text
+
+
 def test_a_ladder_plans_its_runs(reader):
     assert sum("training" in step for step in run(reader, "ladder.py", "--dry-run").json["steps"]) == 8
 
@@ -197,6 +227,10 @@ def test_the_tutorial(reader, browser):
     browser.open(reader.stepstone("report").json["report"])
     assert browser.lines_drawn("figure")
     browser.assert_quiet()
+    with browser.as_phone(dark=False):
+        browser.open(reader.stepstone("report").json["report"])
+        assert "holds only at these settings" in browser.run("document.querySelector('#verdict p').textContent")
+        assert browser.run("document.querySelector('#verdict p').getBoundingClientRect().bottom") < 600
     more = run(reader, "verdict.py", "--dry-run", replacing=("2e10]", "2e10, 9e10]"))
     todo = [name for name, state in more.states.items() if state != "cached"]
     assert ["/9e10-" in name for name in todo] == [True] * 4 + [False]

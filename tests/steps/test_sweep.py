@@ -183,3 +183,20 @@ def test_a_comparison_over_seeds_gives_welchs_interval(config, tmp_path, other, 
         *map(pytest.approx, interval),
     )
     assert verdict in (tmp_path / node.key / "summary.txt").read_text()
+
+
+def test_a_comparison_pairs_its_seeds_and_shares_the_risk_among_all_pairs(config, tmp_path):
+    losses = {"one": [2.0, 2.3, 1.7], "near": [2.05, 2.36, 1.74], "far": [2.5, 2.2, 2.4]}
+    runs = {label: seeded_steps(label, config, 3) for label in losses}
+    graph = Graph([compare := compare_step("compare", runs | {"near": runs["near"][::-1]})], str(tmp_path))
+    for label, group in runs.items():
+        for run, loss in zip(group, losses[label], strict=True):
+            leave_result(tmp_path / graph.by_step[run].key, run.config, loss)
+    compare.fn((node := graph.by_step[compare]).config)
+    leads = json.loads((tmp_path / node.key / "comparison.json").read_text())["leads"]
+    for lead, label in zip(leads, ("near", "far"), strict=True):
+        interval = scipy.stats.ttest_rel(losses[label], losses["one"]).confidence_interval(1 - 0.05 / 3)
+        assert (lead["over"], lead["by"] - lead["margin"], lead["by"] + lead["margin"]) == (
+            label,
+            *map(pytest.approx, interval),
+        )

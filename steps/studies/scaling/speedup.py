@@ -18,6 +18,7 @@ _DRAWS = 10_000
 _EXPONENTS = np.geomspace(0.02, 1.5, 200)  # Each counts as equally likely before the losses are seen.
 _MOST_SEEDS_ADVISED = 1000
 _POWER = 0.8
+_LEAST_REGRET = 0.35  # For each setting, as a share of one run's noise. In simulations, flat optima cost about this.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Ladder:
     rate_ratios: np.ndarray  # The variant's measured FLOPs a second, over the baseline's.
     # For the baseline and the variant, at each budget, the loss that better tuning is expected to have saved.
     regrets: np.ndarray | None = None
+    tuned_settings: int = 1
 
 
 class Estimate(NamedTuple):
@@ -94,8 +96,8 @@ def estimate_speedups(ladder: Ladder) -> Speedups:
     chosen = np.r_[curves.likeliest, random.choice(len(_EXPONENTS), draws, p=curves.weights)]
     reducible = curves.reducible_losses(possible_means(ladder.baseline) + misfit, chosen)
     gains = possible_means(ladder.baseline - ladder.variant)
-    if ladder.regrets is not None:  # A setting misses by a normal error, whose cost grows with its square.
-        missed = ladder.regrets[:, None, :] * random.standard_normal((2, draws, budgets)) ** 2
+    if ladder.regrets is not None and draws:  # A setting misses by a normal error, whose cost grows with its square.
+        missed = _regrets(ladder)[:, None, :] * random.standard_normal((2, draws, budgets)) ** 2
         gains[1:] += missed[1] - missed[0]
     logs = log_speedup(reducible, gains, _EXPONENTS[chosen, None])
     logs += np.log(ladder.baseline_flops / ladder.variant_flops)[None]
@@ -130,11 +132,18 @@ def seeds_to_decide(ladder: Ladder, risk: float = 0.05) -> int | None:
     spread = math.sqrt(gains.var(axis=1, ddof=1).sum()) / budgets
     gap = abs(gains.mean())
     if ladder.regrets is not None:  # No number of seeds shrinks this part of the interval.
-        gap -= 2 * np.mean(ladder.regrets[int(gains.mean() < 0)] / curves.shapes[curves.likeliest])
+        gap -= 2 * np.mean(_regrets(ladder)[int(gains.mean() < 0)] / curves.shapes[curves.likeliest])
     for total in range(seeds + 1, _MOST_SEEDS_ADVISED):
         if gap * math.sqrt(total) > (stdtrit(budgets * (total - 1), 1 - risk / 2) + ndtri(_POWER)) * spread:
             return total - seeds
     return None
+
+
+def _regrets(ladder: Ladder) -> np.ndarray:
+    """A tuning's few trials can look smooth by chance. The seeds show the noise that really misled it."""
+    assert ladder.regrets is not None
+    noise = math.sqrt((ladder.baseline - ladder.variant).var(axis=1, ddof=1).mean() / 2)
+    return np.maximum(ladder.regrets, _LEAST_REGRET * ladder.tuned_settings * noise)
 
 
 def _relative_gains(ladder: Ladder, curves: "_Curves") -> np.ndarray:

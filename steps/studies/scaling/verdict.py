@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,12 @@ Arm = list[list[RunResult]]  # A row for each budget, with a run for each seed.
 
 
 def reach_verdicts(
-    runs: Mapping[str, Mapping[str, list[str]]], look: Look, again: ScoredAgain, regrets: Mapping[str, list[float]]
+    runs: Mapping[str, Mapping[str, list[str]]], look: Look, again: ScoredAgain, tuning: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
     """Return a verdict for each variant.
 
-    `runs` holds the folders of the baseline and then of the variants, by the label of their budget. `regrets` has, for
-    each arm that was tuned, the loss that its tuning is expected to have missed at each budget.
+    `runs` holds the folders of the baseline and then of the variants, by the label of their budget. `tuning` is as
+    `verdict.json` has it, or empty.
     """
     baseline, *variants = runs
     budgets = sorted(runs[baseline], key=float)
@@ -36,13 +37,13 @@ def reach_verdicts(
     measure = measure_of([result for result in by_path.values() if result.outcome == "success"])
     shared = look.shared_by(len(variants))
     return [
-        _verdict({label: arms[label] for label in (baseline, variant)}, budgets, measure, shared, regrets)
+        _verdict({label: arms[label] for label in (baseline, variant)}, budgets, measure, shared, tuning)
         for variant in variants
     ]
 
 
 def _verdict(
-    arms: dict[str, Arm], budgets: list[str], measure: str, look: Look, regrets: Mapping[str, list[float]]
+    arms: dict[str, Arm], budgets: list[str], measure: str, look: Look, tuning: Mapping[str, Any]
 ) -> dict[str, Any]:
     (baseline_label, baseline), (variant_label, variant) = arms.items()
     results = [result for arm in (baseline, variant) for row in arm for result in row]
@@ -54,9 +55,10 @@ def _verdict(
 
     losses = [np.array([[run.require_score(measure) for run in row] for row in arm]) for arm in (baseline, variant)]
     flops = [np.array([float(row[0].size.flops) for row in arm]) for arm in (baseline, variant)]
-    # A regret is a share of the loss, so that it holds in either measure.
-    missed = np.array([regrets[label] for label in arms]) * np.mean(losses, axis=2) if regrets else None
-    ladder = Ladder(losses[0], losses[1], flops[0], flops[1], _rates(variant) / _rates(baseline), missed)
+    ladder = Ladder(losses[0], losses[1], flops[0], flops[1], _rates(variant) / _rates(baseline))
+    if tuning:  # A regret is a share of the loss, so that it holds in either measure.
+        shares = np.array([[each["regret"] for each in tuning["arms"][label]["budgets"]] for label in arms])
+        ladder = replace(ladder, regrets=shares * np.mean(losses, axis=2), tuned_settings=len(tuning["settings"]))
     found, risk = estimate_speedups(ladder), look.risk_left
     warnings = list(unequal_tokenizers(results))
     for rows in zip(baseline, variant, strict=True):

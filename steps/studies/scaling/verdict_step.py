@@ -71,8 +71,7 @@ def _judge(config: VerdictConfig) -> None:
         for side, label in enumerate((config.baseline, config.variant, *config.further_variants))
     }
     tuned = config.tuning.get("arms", {})
-    regrets = {label: [each["regret"] for each in arm["budgets"]] for label, arm in tuned.items()}
-    verdicts = reach_verdicts(runs, config.look, config.scored_again, regrets)
+    verdicts = reach_verdicts(runs, config.look, config.scored_again, config.tuning)
     optima = {
         label: optima_of(runs, config.trials_scored_again.get(label, ())) for label, runs in config.size_trials.items()
     }

@@ -13,6 +13,7 @@ _BUMP_HEIGHT = 0.5  # This and the next three are in units of the rise one doubl
 _SLOPE = 3.0
 _CURVATURE = 0.5
 _NOISES = (0.1, 0.3, 1.0)
+_DOUBT_OF_NOISE = 1.5
 _MISFIT = 0.25  # The share of a trial's excess over the best loss by which the guess may miss it.
 _LEVEL = 30.0  # It leaves the height of the bowl free.
 
@@ -22,13 +23,16 @@ class Surrogate:
 
     def __init__(self, positions: np.ndarray, excess: np.ndarray) -> None:
         self._positions = positions
-        typical = max(float(np.median(excess[excess > 0])) if excess.any() else 0.0, 1e-12)
+        # A far smaller rise would pass all but the best two trials off as misfits.
+        rises = (excess / (1 + _bowl(positions)))[excess > 0]
+        typical = max(float(np.median(rises)) if len(rises) else 0.0, 1e-12)
         prior, fits = _covariance(positions, positions), []
-        for rise, noise in itertools.product(typical * 2.0 ** np.arange(-9, 2.5, 0.5), _NOISES):
+        for rise, noise in itertools.product(typical * 2.0 ** np.arange(-1.5, 3.5, 0.5), _NOISES):
             covariance = prior + np.diag(noise**2 + (_MISFIT * excess / rise) ** 2)
             residuals = excess / rise - _bowl(positions)
             surprise = residuals @ np.linalg.solve(covariance, residuals) + np.linalg.slogdet(covariance)[1]
-            fits.append((surprise + 2 * len(excess) * np.log(rise), rise, noise))
+            # A few trials cannot tell noise from shape, and taking shape for noise would misplace the optimum.
+            fits.append((surprise + 2 * len(excess) * np.log(rise) + _DOUBT_OF_NOISE * np.log(noise), rise, noise))
         _, self._rise, self._noise = min(fits)
         self._inverse = np.linalg.inv(prior + np.diag(self._noise**2 + (_MISFIT * excess / self._rise) ** 2))
         self._weights = self._inverse @ (excess / self._rise - _bowl(positions))

@@ -16,7 +16,7 @@ from scipy.special import ndtr
 from steps.studies.tuning.settings import Setting, Trial, Values, moved
 from steps.studies.tuning.surrogate import Surrogate
 
-_TOLERANCE = 1e-4  # A trial is worth its cost if it is expected to lower the loss by this share.
+_TOLERANCE = 6e-5  # A trial is worth its cost if it is expected to lower the loss by this share.
 _SHARE_OF_NOISE = 0.1  # It must also be expected to gain this share of one trial's noise.
 _NEAREST = 0.3  # Trials are at least this many doublings apart.
 _BRACKET = 2.05  # The best trial must have a worse one on either side, within this many doublings.
@@ -132,15 +132,16 @@ class _Tuning:
     def optimum(self) -> tuple[Values, float]:
         """Return the likeliest optimum near the best trial, and by how much loss it probably misses the true one."""
         candidates = self._candidates()
-        points = self._positions(candidates)
-        mean, finished = self._surrogate.mean(points), self._tried[~self._has_diverged]
-        # Only values between those of finished trials are trusted not to diverge.
-        is_within = np.all((points >= finished.min(axis=0)) & (points <= finished.max(axis=0)), axis=1)
-        pick = int(np.argmin(np.where(is_within & (np.abs(points).max(axis=1) <= 1), mean, np.inf)))
+        chosen = self._likeliest_among(candidates)
+        for axis in range(len(self._settings)):  # The candidates are coarse, so look between them too.
+            finer = [moved(self._settings, chosen, {axis: stride / 16}) for stride in range(-4, 5)]
+            chosen, candidates = self._likeliest_among([chosen, *self._safe(finer)]), candidates + finer
+        points = self._positions([chosen, *candidates])
+        mean = self._surrogate.mean(points)
         variances, directions = np.linalg.eigh(self._surrogate.covariance(points))
         noise = np.random.default_rng(0).standard_normal((_DRAWS, len(points)))
         draws = mean + (noise * np.sqrt(np.maximum(variances, 0))) @ directions.T
-        return candidates[pick], float(np.mean(draws[:, pick] - draws.min(axis=1)))
+        return chosen, float(np.mean(draws[:, 0] - draws.min(axis=1)))
 
     def sensitivities(self, optimum: Values) -> list[float]:
         """Return how much the loss rises if one setting is halved or doubled, as the mean of the two."""
@@ -148,10 +149,18 @@ class _Tuning:
         rises = (self._surrogate.mean(centre + axes) + self._surrogate.mean(centre - axes)) / 2
         return np.maximum(rises - self._surrogate.mean(centre), 0).tolist()
 
+    def _likeliest_among(self, candidates: list[Values]) -> Values:
+        """Only values between those of finished trials are trusted not to diverge."""
+        points, finished = self._positions(candidates), self._tried[~self._has_diverged]
+        is_within = np.all((points >= finished.min(axis=0)) & (points <= finished.max(axis=0)), axis=1)
+        return candidates[int(np.argmin(np.where(is_within, self._surrogate.mean(points), np.inf)))]
+
     def _candidates(self) -> list[Values]:
-        """The best trial comes first. No candidate lies nearer to a trial that diverged than to one that did not."""
         found = (moved(self._settings, self.best, dict(enumerate(offset))) for offset in self._offsets())
-        candidates = list(dict.fromkeys([self.best, *found]))
+        return self._safe(list(dict.fromkeys([self.best, *found])))
+
+    def _safe(self, candidates: list[Values]) -> list[Values]:
+        """Leave out those that lie nearer to a trial that diverged than to one that did not."""
         is_safe = ~self._has_diverged[_distances(self._positions(candidates), self._tried).argmin(axis=1)]
         return list(itertools.compress(candidates, is_safe))
 

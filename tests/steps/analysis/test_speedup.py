@@ -5,6 +5,9 @@ import pytest
 
 from steps.studies.scaling.looks import looks_between
 from steps.studies.scaling.speedup import Ladder, estimate_speedups, seeds_to_decide
+from steps.studies.tuning.settings import Setting, Trial, moved
+from steps.studies.tuning.tuner import describe_optimum, propose
+from tests.support.project import THOROUGH
 
 TRIALS = 1000
 THREE, FIVE = np.geomspace(1e17, 1e19, 3), np.geomspace(1e17, 1e19, 5)
@@ -77,3 +80,36 @@ def test_the_advised_seeds_usually_decide():
     total = 4 + seeds_to_decide(ladder)
     signs = [estimate_speedups(simulated(random, THREE, 1.025, total, noise)).in_flops.sign() for _ in range(100)]
     assert 65 <= signs.count(1) <= 92
+
+
+def tuned(random, rise, noise, *, only_check):
+    """Tune a rate whose best value is 1. Return the loss that its choice truly misses, and the tuner's guess at that."""
+    settings, trials = [Setting("rate")], []
+    start = (2 ** random.normal(0, 0.5 if only_check else 2),)
+    wanted = [start, *(moved(settings, start, {0: stride}) for stride in (-1, 1))]
+    while wanted:
+        trials += [Trial(each, 3 + rise * np.log2(each[0]) ** 2 + random.normal(0, noise)) for each in wanted]
+        wanted = propose(settings, trials, only_check=only_check)[: 20 - len(trials)]
+    found = describe_optimum(settings, trials)
+    return rise * np.log2(found["optimum"]["rate"]) ** 2, found["regret"] * found["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rise", "seeds"), [(0.01, 3), (0.1, 3), *[(0.03, 12), (0.003, 12), (0.3, 3)] * THOROUGH])
+def test_false_verdicts_with_tuning_and_three_variants(rise, seeds):
+    """Each arm takes its tunings from a pool, which spares the time for thousands of them."""
+    random, noise, ladders, false = np.random.default_rng(0), 0.01, TRIALS if THOROUGH else 300, 0
+    pools = [
+        np.array([tuned(random, rise, noise, only_check=check) for _ in range(ladders // 6)]) for check in (False, True)
+    ]
+    (look,) = looks_between(seeds, seeds)
+    for _ in range(ladders):
+        # By arm and budget, the true and the guessed regret.
+        regrets = np.array([[random.choice(pools[budget == 2]) for budget in range(3)] for _ in range(4)])
+        losses = (loss_at(THREE) + regrets[..., 0])[..., None] + random.normal(0, noise, (4, 3, seeds))
+        pairs = (
+            Ladder(*losses[[0, arm]], THREE, THREE, np.ones((3, seeds)), regrets[[0, arm], :, 1]) for arm in (1, 2, 3)
+        )
+        false += any(estimate_speedups(each).in_flops.sign(look.shared_by(3).risk_to_decide) for each in pairs)
+    print(f"false verdicts {false / ladders:.1%}")
+    assert false / ladders <= 0.06

@@ -116,3 +116,12 @@ def test_a_growing_batch_reads_each_sequence_once_and_scores_no_repeat(tmp_path)
     assert batch.scored[:, 0].reshape(5, 6).sum(axis=1).tolist() == [2, 2, 4, 6, 6]
     assert (batch.tokens[batch.scored[:, 0] > 0] == plain.batch(range(1, 5), range(6)).tokens[:20]).all()
     assert ramped.drawn(5) == {"a": 20}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_places_of_each_source_are_those_that_it_is_drawn_at(seed):
+    random = np.random.default_rng(seed)
+    order = Interleaving([*(random.integers(0, 3, 3) * random.random(3)).tolist(), 0.3, seed % 2])
+    start = int(random.integers(10**9))
+    sources = [order[position][0] for position in range(start, start + 50)]
+    assert order.places(start, start + 50) == [[row for row in range(50) if sources[row] == each] for each in range(5)]

@@ -12,7 +12,7 @@ import pytest
 
 from infra import InputError
 from infra.storage import store_for
-from steps import AdamConfig, CheckpointConfig, MeshConfig
+from steps import AdamConfig, CheckpointConfig, Component, MeshConfig, Mixture
 from steps.config.run_length import Windowing
 from steps.core.batches.reading import read_batch
 from steps.core.inference.finished_model import model_on_one_device
@@ -23,7 +23,7 @@ from steps.training.config import update_rule_of
 from tests.support import reference
 from tests.support.project import slow, snapshot
 from tests.support.reference import assert_close, random_batch
-from tests.support.training import DENSE, MOE, Runner, losses, read_metrics, tiny_config
+from tests.support.training import DENSE, MOE, Runner, losses, read_metrics, tiny_config, write_cache
 
 EVERY_TWO = {"checkpoints": CheckpointConfig(every_steps=2)}
 
@@ -279,3 +279,21 @@ def test_a_bad_config_gets_a_remedy(mixture, changes, message):
     with pytest.raises(InputError, match=message):
         config.check_config()
         Trainer(update_rule_of(config), jax.devices("cpu"))
+
+
+@pytest.mark.slow
+def test_each_source_has_its_training_loss_and_the_held_out_sets_their_mean(mixture, tmp_path):
+    """Nothing is learnt, so a source of one repeated token has the loss of a held-out set of that token."""
+    random = np.random.default_rng(0)
+    ids = {"ones": np.ones(900), "mixed": random.integers(1, 33, 900), "long": np.ones(400), "short": np.full(20, 2)}
+    caches = {name: write_cache(tmp_path / name, each) for name, each in ids.items()}
+    components = {"ones": Component(tokens=caches["ones"], weight=3), "mixed": Component(tokens=caches["mixed"])}
+    data = Mixture(components=components, validation={name: caches[name] for name in ("long", "short")})
+    settings = {"mesh": MeshConfig(data=2, fsdp=2, tensor=2), "micro_batch_size": 1}
+    config = tiny_config(data=data, steps=2, trainer=settings, optimizer=AdamConfig(learning_rate=0.0))
+    assert Runner(config, tmp_path / "run").run() == "success"
+    first, last = read_metrics(tmp_path / "run")
+    assert [first["train/ones/loss"], last["train/ones/loss"]] == pytest.approx([last["eval/long/loss"]] * 2, rel=1e-5)
+    assert last["train/loss"] == pytest.approx(0.75 * last["train/ones/loss"] + 0.25 * last["train/mixed/loss"])
+    assert last["eval/macro_loss"] == pytest.approx((last["eval/long/loss"] + last["eval/short/loss"]) / 2)
+    assert abs(last["eval/macro_loss"] - last["eval/loss"]) > 0.01
