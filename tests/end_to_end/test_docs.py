@@ -195,13 +195,13 @@ def test_a_mixture_is_found_and_a_rate_is_tuned_on_it(reader, browser):
     assert browser.run("document.querySelectorAll('#figures .js-plotly-plot').length") == 2
     browser.assert_quiet()
 
-    check = "import sys; assert not {'numpy', 'jax'} & set(sys.modules)"
+    check = "import sys; print('loaded:', {'numpy', 'jax'} & set(sys.modules), file=sys.stderr)"
     again = run(
         reader,
         "tuned.py",
         replacing=("max_trials=9)", f"max_trials=3)\nimport atexit; atexit.register(exec, {check!r})"),
     )
-    assert set(again.states.values()) == {"cached"} and "AssertionError" not in again.text
+    assert set(again.states.values()) == {"cached"} and "loaded: set()" in again.text
 
 
 def test_a_ladder_plans_its_runs(reader):

@@ -210,7 +210,7 @@ def test_tuning_unmasks_a_disguise_and_keeps_a_real_gain(config, tmp_path):
     arms = {"baseline": config, "disguised": with_changes(config, {"optimizer.beta1": 0.8}), "variant": config}
     best_rates = {"baseline": 0.05, "disguised": 0.01, "variant": 0.0005}
     study = Study(tmp_path, speedup=1.5, noise=0.001, penalty=lambda step: mistuned(step, best_rates))
-    untuned = study.findings(ladder_step("l", {name: arms[name] for name in ("baseline", "disguised")}, BUDGETS))
+    untuned = study.findings(ladder_step("untuned", {name: arms[name] for name in ("baseline", "disguised")}, BUDGETS))
     assert untuned["conclusion"] == "better"
 
     study.trained.clear()

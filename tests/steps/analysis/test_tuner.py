@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from executor import InputError, versioned
+from executor import InputError, ResourceConfig, versioned
 from executor.graph import Graph
-from steps import AdamConfig, BatchRamp, ResourceConfig, grid, tune_step, with_changes
+from steps import AdamConfig, BatchRamp, grid, tune_step, with_changes
 from steps.command import main
 from steps.studies.tuning.settings import Setting
 from steps.studies.tuning.tuner import describe_optimum, propose
