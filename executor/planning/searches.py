@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from executor.graph import Node
 from executor.planning.entry import Entry, StepState
 from executor.planning.plan import Plan
-from executor.search import Decision, DeferredStep, Search
+from executor.search import Decision, DeferredStep, Search, SearchStep
 from executor.step import ExecutorStep
 from infra.units import plural
 
@@ -29,6 +29,9 @@ def placeholders(plan: Plan) -> list[Placeholder]:
         search, winner = graph.searches.get(step), graph.by_step.get(step)
         if winner and winner.name == step.name:  # The search only delayed building a step of the same name.
             continue
+        if search and search.decision and _is_search_called(inner := search.decision.step, step.name):
+            found |= {step: found[inner]} if inner in found else {}
+            continue
         if search and winner and winner in plan.entries:
             state, reason = _decided(plan, search, winner)
         else:
@@ -38,7 +41,11 @@ def placeholders(plan: Plan) -> list[Placeholder]:
         found[step] = Placeholder(
             step.name, step.description, key, inputs, state, reason, bool(search), decision, winner
         )
-    return list(found.values())
+    return list({id(each): each for each in found.values()}.values())
+
+
+def _is_search_called(step: ExecutorStep, name: str) -> bool:
+    return isinstance(step, SearchStep) and step.name == name
 
 
 def _own_key(plan: Plan, step: ExecutorStep) -> str:

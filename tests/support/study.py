@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from executor import ExecutorStep, Finished
+from executor import ExecutorStep, Finished, unwrap_versioned_value
 from executor.graph import Graph
 from executor.search import DeferredStep, Search, SearchStep
 from executor.step import substitute
@@ -59,7 +59,7 @@ class Study:
         return self.finish(marker).path if isinstance(marker, ExecutorStep) else str(own_folder)
 
     def _train(self, step, folder):
-        self.trained[step.name] = config = step.config
+        self.trained[step.name] = config = unwrap_versioned_value(step.config)
         is_variant = "/variant/" in step.name
         size, factor = vars(update_rule_of(config).size), self.speedup**0.5 if is_variant else 1
         loss = law(size["parameters"] * factor, size["tokens"] * factor)

@@ -18,7 +18,7 @@ _DRAWS = 10_000
 _EXPONENTS = np.geomspace(0.02, 1.5, 200)  # Each counts as equally likely before the losses are seen.
 _MOST_SEEDS_ADVISED = 1000
 _POWER = 0.8
-_LEAST_REGRET = 0.35  # For each setting, as a share of one run's noise. In simulations, flat optima cost about this.
+_LEAST_REGRET = 0.45  # For each setting, as a share of one run's noise. It was set by simulating flat optima.
 
 
 @dataclass(frozen=True)

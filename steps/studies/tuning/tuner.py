@@ -87,8 +87,9 @@ class _Tuning:
         for values, loss in trials:
             repeats[values] += [] if loss is None else [loss]
         losses = {values: statistics.fmean(each) for values, each in sorted(repeats.items()) if each}
-        self.best = min(losses, key=losses.__getitem__)
-        self.least_loss = losses[self.best]
+        self.least_loss = min(losses.values())
+        tied = [values for values, loss in losses.items() if loss == self.least_loss]
+        self.best = tied[len(tied) // 2]
         self._tried_values = set(repeats)
         self._tried = self._positions(sorted(repeats))
         self._has_diverged = np.array([values not in losses for values in sorted(repeats)])
@@ -102,9 +103,12 @@ class _Tuning:
         return self._untried(self._neighbour(axis, side) for axis in unvaried for side in (-1, 1))
 
     def missing_neighbours(self) -> list[Values]:
-        """Whatever the surrogate says, the best trial is believed only if worse ones surround it."""
+        """Whatever the surrogate says, the best trial is believed only if others surround it, or the loss is flat."""
+        level = self._surrogate.mean(np.zeros((1, len(self._settings))))
+        changes = (self._surrogate.mean(side * np.eye(len(self._settings))) - level for side in (-1, 1))
+        matters = np.abs(list(changes)).max(axis=0) > _TOLERANCE * abs(self.least_loss)
         is_near = np.abs(self._tried).max(axis=1) <= _BRACKET
-        sides = itertools.product(range(len(self._settings)), (-1, 1))
+        sides = itertools.product(np.flatnonzero(matters).tolist(), (-1, 1))
         lacking = [(axis, side) for axis, side in sides if not np.any(is_near & (side * self._tried[:, axis] > 0.15))]
         return self._untried(self._neighbour(axis, side) for axis, side in lacking)
 

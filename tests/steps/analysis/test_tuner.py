@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from executor import InputError, ResourceConfig, versioned
+from executor import InputError, ResourceConfig, unwrap_versioned_value, versioned
 from executor.graph import Graph
 from steps import AdamConfig, BatchRamp, grid, tune_step, with_changes
 from steps.command import main
@@ -78,7 +78,8 @@ def config(tmp_path):
 
 def study_of(folder, best_rate, best_batch):
     def penalty(step):
-        return bowl(best_rate, best_batch)(step.config.optimizer.learning_rate, step.config.batch_size) - 3
+        config = unwrap_versioned_value(step.config)
+        return bowl(best_rate, best_batch)(config.optimizer.learning_rate, config.batch_size) - 3
 
     return Study(folder, penalty=penalty)
 
