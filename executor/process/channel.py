@@ -29,11 +29,11 @@ class Channel:
         """Wait for a message. Raises `EOFError` if the other end was closed."""
         return pickle.loads(self._read(int.from_bytes(self._read(_HEADER_BYTES))))
 
-    def has_news(self) -> bool:
-        """Whether a message has arrived, or the other end was closed."""
+    def has_news(self, seconds: float = 0) -> bool:
+        """Whether a message arrives within `seconds`, or the other end is closed."""
         waiting = select.poll()
         waiting.register(self.reading, select.POLLIN)
-        return bool(waiting.poll(0))
+        return bool(waiting.poll(1000 * seconds))
 
     def close(self) -> None:
         descriptors = {self.reading, self._writing} - {-1}

@@ -17,6 +17,7 @@ from executor.threads import in_background
 
 _SERVE = "import sys; sys.path[:] = sys.argv[2:]; from executor.process.spawner import serve; serve(int(sys.argv[1]))"
 _MOST_PRELOADING = 4  # Each such spawner holds its libraries in memory until the run ends.
+_LONGEST_PRELOAD_SECONDS = 30  # A job cannot be stopped while it waits, so after this it imports for itself.
 
 
 class Launcher:
@@ -125,6 +126,8 @@ class _Spawner:
             if self._preload:
                 channel = Channel(self._control.fileno(), self._control.fileno())
                 channel.send(self._preload)
+                if not channel.has_news(_LONGEST_PRELOAD_SECONDS):
+                    self._control.shutdown(socket.SHUT_RDWR)  # From now on, each use of this spawner fails at once.
                 channel.receive()
                 self._preload = None
             while self.idle:

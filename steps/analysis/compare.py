@@ -77,7 +77,7 @@ def _compare(config: CompareConfig) -> None:
     unigram, leads = _unigram_of(config, finished), _leads(arms, measure_of(finished))
     warnings = [*unequal_tokenizers(finished), *unequal_budgets(results), *_diverged_seeds(arms)]
     comparison = {"format": FORMAT, "runs": arms, "unigram": unigram, "lead": next(iter(leads), None), "leads": leads}
-    comparison |= {"warnings": warnings, "headline": _verdict(leads)[:2]}
+    comparison |= {"warnings": warnings, "headline": _verdict(leads)}
     store_for(config.output_path).write(
         f"{config.output_path}/comparison.json", json.dumps(comparison, indent=1).encode()
     )
@@ -161,17 +161,16 @@ def _verdict(leads: list[dict[str, Any]]) -> list[str]:
     for lead in leads[:_MOST_LEADS_IN_WORDS]:
         ahead, unit = f"{lead['of']} is ahead of {lead['over']} by {lead['by']:.4f}", _UNITS[lead["measure"]]
         if lead["margin"] is None:
-            return [
-                *lines,
-                f"{ahead} {unit}.",
-                "One seed at this size settles nothing: another seed could reverse the order.",
-            ]
+            lines.append(f"{ahead} {unit}" + (", with every seed alike." if lead["paired"] else "."))
+            continue
         method = (
             "95% interval" + " for all pairs of arms together" * (len(leads) > 1) + ", paired by seed" * lead["paired"]
         )
         is_noise = lead["by"] <= lead["margin"]
         noise = "within noise: more seeds could reverse the order" if is_noise else "beyond seed noise"
         lines += [f"{ahead} ± {lead['margin']:.4f} {unit} ({method}).", f"That is {noise}."]
+    if any(lead["margin"] is None and not lead["paired"] for lead in leads[:_MOST_LEADS_IN_WORDS]):
+        lines.append("One seed at this size settles nothing: another seed could reverse the order.")
     return lines
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 
 from executor.exits import OK
 from infra import InputError
@@ -10,7 +11,7 @@ from infra.table import columns
 from steps.command.base import Command, Report, show_lines
 from steps.command.run_table import Table, column_name, parse_where, read_columns, read_table
 
-_LOPSIDED = 5
+_FIGURE = re.compile(r"(.*[^a-z])?(loss|bpb|ppl|perplexity|acc|accuracy|tokens|steps|parameters|flops|seconds|time)")
 
 
 def fit(arguments: argparse.Namespace, report: Report) -> int:
@@ -48,8 +49,7 @@ def _fit_mixture(arguments: argparse.Namespace, where: dict[str, str], report: R
     if arguments.predict or arguments.same_exponent or arguments.isoflop:
         raise InputError("--predict, --same-exponent and --isoflop are for scaling laws; drop them, or --mixture")
     table = read_table(arguments.table, ["loss"], where)
-    if len(sources := [name for name in table.numeric_columns() if name not in ("loss", *where)]) < 2:
-        raise InputError(f"{table.file} needs a column of weights for each of two or more sources, beside its loss")
+    sources = _sources_in(table, {"loss", *where})
     if line := next((line for line in table.rows if not math.isfinite(table.number(line, "loss"))), None):
         raise table.refusal(line, "loss", "a number")
     weights = _weights_in(table, sources)
@@ -78,6 +78,27 @@ def _fit_mixture(arguments: argparse.Namespace, where: dict[str, str], report: R
     return OK
 
 
+def _sources_in(table: Table, others: set[str]) -> list[str]:
+    """Where each row's weights add up to the same total, that tells which columns are weights."""
+
+    def add_up(names: list[str]) -> bool:
+        totals = [sum(table.number(line, name) for name in names) for line in table.rows]
+        return len(names) > 1 and all(abs(total - totals[0]) <= 0.02 * totals[0] for total in totals)
+
+    sources = [name for name in table.numeric_columns() if name not in others]
+    labels = [name for name in table.numeric_columns(with_labels=True) if name not in (*others, *sources)]
+    if not add_up(sources):
+        sources += next(([name] for name in labels if add_up([*sources, name])), [])  # Such as "comments".
+    is_normalised = add_up(sources)
+    for name in sources:
+        is_figure, is_extra = bool(_FIGURE.fullmatch(name)), add_up([each for each in sources if each != name])
+        if (is_figure and is_extra) or (not is_normalised and (is_figure or is_extra)):
+            raise InputError(f"in {table.file}, the column {name!r} seems to be no source's weight; delete it")
+    if len(sources) < 2:
+        raise InputError(f"{table.file} needs a column of weights for each of two or more sources, beside its loss")
+    return sources
+
+
 def _read_candidates(file: str, runs: Table, sources: list[str]) -> Table:
     candidates = read_table(file, sources, {})
     if unknown := [
@@ -94,11 +115,7 @@ def _weights_in(table: Table, sources: list[str]) -> list[list[float]]:
                 raise table.refusal(line, name, "a weight of 0 or more")
         if not any(table.number(line, name) for name in sources):
             raise InputError(f"{table.file}, line {line}: a mixture needs a weight above 0; fix or delete that row")
-    rows = [[table.number(line, name) for name in sources] for line in table.rows]
-    for number, name in enumerate(sources):  # A column such as `tokens` would swamp the weights without a sign.
-        if all(row[number] > _LOPSIDED * (sum(row) - row[number]) for row in rows) and max(map(sum, rows)) > 101:
-            raise InputError(f"in {table.file}, {name} outweighs all other columns, so it is no weight; delete it")
-    return rows
+    return [[table.number(line, name) for name in sources] for line in table.rows]
 
 
 def _arguments(parser: argparse.ArgumentParser) -> None:

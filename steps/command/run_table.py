@@ -16,7 +16,7 @@ from infra.text import read_text
 
 _DELIMITERS = ",;\t"
 _SUMMARY = r"((grand |sub)?totals?|sum|average|mean|median):?"
-_LABEL = re.compile(r"|#|unnamed: \d+|(run|trial)([ _]?(id|name|number))?|id|index|name|seed|notes?|comments?|date")
+_LABEL = re.compile(r"#|unnamed: \d+|(run|trial)([ _]?(id|name|number))?|id|index|name|seed|notes?|comments?|date")
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][+-]?\d+| ?%)?")
 _NUMBER = r"\s*\d[\d.,eE+\s-]*"
 
@@ -49,11 +49,11 @@ class Table:
             f"{self.file}, line {line}: {name} must be {wanted}, not {cell!r:.60}; fix or delete that row"
         )
 
-    def numeric_columns(self) -> list[str]:
-        """List the columns that hold any number. One that only labels a run, such as its id or seed, is left out."""
-        named = [name for name in map(column_name, self.titles) if not _LABEL.fullmatch(name)]
+    def numeric_columns(self, *, with_labels: bool = False) -> list[str]:
+        """List the columns that hold any number. One that seems only to label a run, as a seed does, is left out."""
+        named = [name for name in map(column_name, self.titles) if name and (with_labels or not _LABEL.fullmatch(name))]
         found = [name for name in named if any(math.isfinite(self.number(line, name)) for line in self.rows)]
-        if twice := next((name for name, count in Counter(named).items() if count > 1), None):
+        if twice := next((name for name, count in Counter(found).items() if count > 1), None):
             raise InputError(f"{self.file} has several columns called {twice!r}; keep one")
         return found
 

@@ -16,7 +16,8 @@ from steps.studies.tuning.settings import Setting, Trial, scale_for
 
 _DIVERGED = re.compile(r"[+-]?(nan|inf(inity)?)|∞|diverged?|#num!", re.IGNORECASE)
 # These are real numbers, even where each value so far is a whole one.
-_REAL = re.compile(r"rate|decay|norm|clip|beta|momentum|eps|scale|std|temperature|(?<![a-z])(lr|wd)(?![a-z])")
+_REAL = re.compile(r"rate|decay|norm|clip|beta|momentum|scale|temperature|(?<![a-z])(lr|wd|std|eps|epsilon)(?![a-z])")
+_COUNTED = re.compile(r"step|iter|epoch|token|batch")  # These are not, whatever else their names say.
 _MOST_SETTINGS = 12
 _MOST_TRIALS = 5000
 
@@ -80,7 +81,10 @@ def _setting(table: Table, name: str, limits: tuple[float, float] | None) -> Set
     for line, value in zip(table.rows, values, strict=True):
         if not (math.isfinite(value) and low <= value <= high):
             raise table.refusal(line, name, f"a number from {low:g} to {high:g}" if limits else "a number")
-    is_whole = all(value.is_integer() for value in values) and any(values) and not _REAL.search(name)
+    is_real = _REAL.search(name) and not _COUNTED.search(name)
+    is_whole = (
+        all(value.is_integer() for value in values) and (any(values) or bool(_COUNTED.search(name))) and not is_real
+    )
     title, scale = table.title_of(name), scale_for(name, values)
     if scale == "odds":
         high = min(high, max(0.999999, *values))

@@ -154,7 +154,9 @@ def rules_of(optimizer: OptimizerConfig) -> list[OptimizerConfig]:
 
 def require_mup_exponents(optimizer: OptimizerConfig) -> None:
     for rule in rules_of(optimizer):
-        if type(rule).mup_exponent is OptimizerConfig.mup_exponent:
+        # An exponent that is inherited from above the class that wrote `build` is that of another rule.
+        owner = next(cls for cls in type(rule).__mro__ if vars(cls).keys() & {"build", "mup_exponent"})
+        if "mup_exponent" not in vars(owner):
             raise InputError(
                 f"μP must know how an update grows with the width, and {type(rule).__name__} does not say; "
                 "give it a method mup_exponent(self, param), which returns 1 for a rule like Adam's"

@@ -166,11 +166,6 @@ def hardware_for(resources: ResourceConfig) -> Hardware:
     return find_hardware(resources.tpu or {None: "cpu", "auto": "a100"}.get(resources.gpu, str(resources.gpu)))
 
 
-def batch_unit(request: LayoutRequest, devices: int) -> int:
-    """Return a number whose multiples all divide over the devices, as batch sizes."""
-    return max(devices // (request.mesh.tensor or 1), 1) * (request.micro_batch_size or 1)
-
-
 def _check_batch(batch_size: int, shards: int, micro_batch_size: int | None) -> None:
     unit = shards * (micro_batch_size or 1)
     if batch_size % unit:

@@ -22,13 +22,16 @@ from steps.training.train_step import train_step
 Weights = dict[str, float]
 ScoredBy = Callable[[str, ExecutorStep], ExecutorStep]
 
+_USUAL_EPOCHS = 4.0  # Up to this, repeated text is nearly as good as new (Muennighoff et al., arXiv 2305.16264).
+_CLEAR_GAIN = 2.0  # In units of the law's error, which is no less than the noise of one run.
+
 
 def mixture_step(
     name: str,
     config: TrainConfig,
     *,
     tokens: float | None = None,
-    max_epochs: float | Mapping[str, float] = 4.0,
+    max_epochs: float | Mapping[str, float] | None = None,
     runs: int | None = None,
     metric: Metric | None = None,
     maximize: bool = False,
@@ -41,8 +44,10 @@ def mixture_step(
     it stands elsewhere. The step `NAME/mixture` holds `mixture.json`.
 
     Args:
-        tokens: How many tokens the larger run will read; by default those of `config`.
+        tokens: How many tokens the larger run will read; by default those of `config`. If that is a branch's, they
+            come on top of what its parent has read.
         max_epochs: How often that run may read a source. A dict gives it by source, and leaves the others free.
+            By default it is what the mixture's own `max_epochs` says, or else 4.
         runs: The number of proxy runs; by default four for each source, and eight more.
         metric: As for `best_step`, with `maximize`. By default the mean of the held-out sets' losses.
         scored_by: A function of a name and a run, which returns the step that scores it, such as a `task_step`.
@@ -52,9 +57,10 @@ def mixture_step(
     given, windowing = _given_weights(plain.data), length_of(plain).windowing
     count = 4 * len(given) + 8 if runs is None else runs
     require_int(f"runs, for {len(given)} sources,", count, minimum=len(given) + 3)
-    own_tokens = sum(plain.read_by(plain.steps).values())
+    read_before = {source: read for source, read in length_of(plain).inherited.read if read and source in given}
+    own_tokens = sum(plain.read_by(plain.steps).values()) - sum(read_before.values())
     require_number("tokens, those of the larger run,", tokens := own_tokens if tokens is None else tokens, own_tokens)
-    epochs = _epoch_limits(max_epochs, given)
+    epochs = _epoch_limits(max_epochs, plain.data)
     target = "eval/loss" if scored_by else "eval/macro_loss"
     runner = _Runner(name, config, options, target if metric is None else metric, maximize, scored_by)
     first = runner.run("given", given, {})
@@ -62,7 +68,7 @@ def mixture_step(
 
     def decide() -> Deciding:
         sources = {label: component.tokens for label, component in plain.data.components.items()}
-        work = stages.LimitsConfig(sources, windowing, round(tokens), epochs)
+        work = stages.LimitsConfig(sources, windowing, round(tokens), epochs, read_before)
         limits = read_findings(
             (yield shipped_step(f"{name}/limits", stages.find_limits, work, {})).path, stages.LIMITS_FILE
         )
@@ -82,17 +88,17 @@ def mixture_step(
             "given": runner.run("given", given, epochs if is_allowed else {}, is_new_seed=True),
         }
         _, (new, old) = yield from runner.scores(list(finals.values()))
-        is_confirmed = new is not None and (old is None or sign * new <= sign * old)
+        gain = -math.inf if new is None else math.inf if old is None else sign * (old - new)
         if new is None and (old is None or not is_allowed):
             raise InputError(f"the run of the proposed mixture, {name}/proposed, diverged; lower the learning rate")
-        chosen = "proposed" if is_confirmed or not is_allowed else "given"
+        chosen = "proposed" if gain >= 0 or not is_allowed else "given"
         found = {
             "metric": reading.metric,
             "chosen": chosen,
             "weights": proposal["weights"] if chosen == "proposed" else given,
-            "is_confirmed": is_confirmed,
+            "is_confirmed": gain > _CLEAR_GAIN * proposal["fit"]["error"],
             "proposed": {"weights": proposal["weights"], "predicted": proposal["predicted"], "score": new},
-            "given": {"weights": given, "score": old},
+            "given": {"weights": given, "score": old, "is_allowed": is_allowed},
             **_use_of_sources(proposal["weights"], limits, round(tokens)),
             "fit": proposal["fit"],
             "proxies": [
@@ -157,11 +163,15 @@ def _given_weights(data: Mixture) -> Weights:
     return data.shares(1)
 
 
-def _epoch_limits(max_epochs: Any, sources: Weights) -> Weights:
+def _epoch_limits(max_epochs: Any, data: Mixture) -> Weights:
+    sources = data.components
+    if max_epochs is None:
+        max_epochs = dict.fromkeys(sources, _USUAL_EPOCHS) | dict(data.max_epochs)
     limits = dict(max_epochs) if isinstance(max_epochs, Mapping) else dict.fromkeys(sources, max_epochs)
     for name, epochs in limits.items():
         require_choice("a source in max_epochs", name, sources)
         require_number("max_epochs", epochs)
+    limits |= {name: min(own, limits.get(name, own)) for name, own in data.max_epochs.items()}
     return {name: float(epochs) for name, epochs in limits.items()}
 
 
@@ -179,6 +189,9 @@ def _sampled_weights(given: Weights, number: int) -> Weights:
 def _use_of_sources(weights: Weights, limits: dict[str, Any], tokens: int) -> dict[str, Any]:
     return {
         "tokens": tokens,
-        "epochs": {name: share * tokens / (limits["sizes"][name] or 1) for name, share in weights.items()},
+        "epochs": {
+            name: (limits["read_before"].get(name, 0) + share * tokens) / (limits["sizes"][name] or 1)
+            for name, share in weights.items()
+        },
         "at_limit": [name for name, most in limits["most"].items() if most < 1 and weights[name] > 0.99 * most],
     }

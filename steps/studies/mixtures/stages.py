@@ -24,6 +24,7 @@ class LimitsConfig(IdentityConfig):
     windowing: Windowing
     tokens: int
     max_epochs: Mapping[str, float]
+    read_before: Mapping[str, int]  # By the parent of a branch.
     output_path: str = runtime_field(default=this_output_path())
 
 
@@ -46,13 +47,14 @@ def find_limits(config: LimitsConfig) -> None:
     """Write the size of each source, and the largest share that keeps it within its epochs."""
     sizes = {name: tokens_in_epoch(tokens, config.windowing) or 0 for name, tokens in config.sources.items()}
     supply = {name: config.max_epochs.get(name, math.inf) * size if size else 0 for name, size in sizes.items()}
+    supply = {name: max(each - config.read_before.get(name, 0), 0) for name, each in supply.items()}
     if (total := sum(supply.values())) < config.tokens:
         raise InputError(
             f"within their max_epochs the sources give {format_count(round(total))} tokens, and the run is to read "
             f"{format_count(config.tokens)}; add text, raise max_epochs, or lower tokens="
         )
     most = {name: min(each / config.tokens, 1.0) for name, each in supply.items()}
-    write_findings(config.output_path, LIMITS_FILE, {"sizes": sizes, "most": most})
+    write_findings(config.output_path, LIMITS_FILE, {"sizes": sizes, "most": most, "read_before": config.read_before})
 
 
 def propose_mixture(config: ProposalConfig) -> None:
@@ -118,7 +120,9 @@ def _conclusion(found: dict[str, Any]) -> str:
         return f"The proposed mixture is not confirmed, so the given weights stay: {scores}."
     if found["is_confirmed"]:
         return f"The proposed mixture is confirmed: {scores}."
-    return f"The proposed mixture is chosen, since the given weights break an epoch limit: {scores}."
+    if not found["given"]["is_allowed"]:
+        return f"The proposed mixture is chosen, since the given weights break an epoch limit: {scores}."
+    return f"The proposed mixture is chosen, but its lead may be noise: {scores}."
 
 
 def _format_score(score: float | None) -> str:

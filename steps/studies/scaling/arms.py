@@ -6,11 +6,14 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from executor import InputError, unwrap_versioned_value
+from executor.identity.comparison import identity_digest
 from steps.config.model.settings import ModelConfig, measures_of
 from steps.studies.scaling.rules import ScalingRules, scalable
 from steps.studies.scaling.size_search import Family
+from steps.training.changes import value_of, with_changes
 from steps.training.config import TrainConfig
 from steps.training.given_runs import require_held_out
+from steps.training.train_step import train_step
 
 _SET_BY_THE_LADDER = {"steps", "run_id", "eval.eval_batch_size"}
 _OPTIONS = [option.name for option in fields(ModelConfig)]
@@ -41,6 +44,12 @@ def families_of(folder: str, arms: Any, rules: ScalingRules, options: Mapping[st
 def differences(baseline: TrainConfig, variant: TrainConfig) -> set[str]:
     """Return the dotted names of the settings in which the arms differ."""
     return set(_differing("", baseline, variant)) - _SET_BY_THE_LADDER
+
+
+def differ_beyond(baseline: TrainConfig, variant: TrainConfig, name: str) -> bool:
+    """Whether the arms differ in anything that bears on what they learn, other than the setting `name`."""
+    aligned = with_changes(variant, {each: value_of(baseline, each) for each in (name, "steps")})
+    return len({identity_digest([train_step("arm", each)]) for each in (baseline, aligned)}) > 1
 
 
 def remaining_differences(declared: list[TrainConfig], scaled: list[TrainConfig]) -> set[str]:

@@ -13,7 +13,7 @@ from infra.errors import require_int
 from infra.units import format_flops
 from steps.analysis.common_text import scored_again
 from steps.studies.outputs import read_findings
-from steps.studies.scaling.arms import differences, families_of, remaining_differences
+from steps.studies.scaling.arms import differ_beyond, differences, families_of, remaining_differences
 from steps.studies.scaling.checks import budget_label, sorted_budgets
 from steps.studies.scaling.looks import Look, looks_between
 from steps.studies.scaling.rules import ScalingRules, checked_rules
@@ -156,7 +156,7 @@ def _erased_differences(families: dict[str, Family], rounds: Rounds, tuned: Sequ
 def _variants_without_fair_rate(families: dict[str, Family], tuned: Sequence[str]) -> tuple[str, ...]:
     """A variant that differs only in its rate is a question about the rate, and so needs no tuning."""
     rate, (baseline, *_) = "optimizer.learning_rate", families.values()
-    differing = (label for label, each in families.items() if differences(baseline.config, each.config) - {rate})
+    differing = (label for label, each in families.items() if differ_beyond(baseline.config, each.config, rate))
     return () if rate in tuned else tuple(differing)
 
 

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Generator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -27,9 +27,16 @@ class Family:
     config: TrainConfig
     rules: ScalingRules
     options: Mapping[str, Any]
+    _spaces: dict[Any, Space] = field(default_factory=dict, compare=False)
 
     def scaled(self, budget: float, width: int) -> TrainConfig:
         return replace(scale_config(self.config, width=width, flops=budget, rules=self.rules), run_id=None)
+
+    def space_at(self, budget: float, width: int, names: Sequence[str]) -> Space:
+        """Finding the limits of the settings takes a while, and every run of a tuned ladder needs them."""
+        if (budget, width) not in self._spaces:  # A family is tuned in one set of settings.
+            self._spaces[budget, width] = Space.of(self.scaled(budget, width), names, self.options)
+        return self._spaces[budget, width]
 
     def name_at(self, budget: float, width: int) -> str:
         return f"{self.folder}/{budget_label(budget)}-width{width}"
@@ -67,7 +74,7 @@ class Curve(NamedTuple):
     def run(self, width: int, *, seed: int | None = None, suffix: str = "") -> ExecutorStep:
         config = self.family.scaled(self.budget, width)
         if self.shifts:
-            space = Space.of(config, list(self.shifts), self.family.options)
+            space = self.family.space_at(self.budget, width, list(self.shifts))
             config = space.config_at(space.shifted(self.shifts))
         config = replace(config, seed=config.seed if seed is None else seed)
         return train_step(self.family.name_at(self.budget, width) + suffix, config, **self.family.options)

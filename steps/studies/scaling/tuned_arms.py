@@ -75,8 +75,7 @@ class ArmTuner:
         return curves, records
 
     def _space(self, key: Key, width: int) -> Space:
-        family = self._curves[key].family
-        return Space.of(family.scaled(self._curves[key].budget, width), self._names, family.options)
+        return self._curves[key].family.space_at(self._curves[key].budget, width, self._names)
 
     def _record(self, records: Mapping[Key, dict[str, Any]]) -> dict[str, Any]:
         arms: dict[str, Any] = {}

@@ -101,7 +101,7 @@ def _caveat(config: VerdictConfig, arms: tuple[str, str]) -> str | None:
         return _UNTUNED
     for label in arms if config.tuning else ():
         if not all(each["is_finished"] for each in config.tuning["arms"][label]["budgets"]):
-            return f"holds only at these settings, since max_trials cut the tuning of {label} short"
+            return f"holds only at these settings, since the tuning of {label} did not end within max_trials"
     return None
 
 

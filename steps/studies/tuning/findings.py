@@ -50,4 +50,6 @@ def _traces(found: dict[str, Any], name: str, colour: int, label: str) -> Iterat
     chosen = found.get("chosen", found["best"])[name]
     yield dots([chosen], [0], colour, symbol="star", size=14, name="chosen", **further)
     if diverged := [trial["values"][name] for trial in found["trials"] if trial["score"] is None]:
-        yield dots(diverged, [1.1 * max(gaps) or 1] * len(diverged), colour, symbol="x", name="diverged", **further)
+        yield dots(
+            diverged, [1.1 * max(gaps, default=0) or 1] * len(diverged), colour, symbol="x", name="diverged", **further
+        )

@@ -9,7 +9,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from executor import ExecutorStep, Finished, IdentityConfig, InputError, runtime_field, this_output_path
+from executor import ExecutorStep, Finished, IdentityConfig, runtime_field, this_output_path
 from infra.errors import require_int
 from steps.formats.run_result import require_result
 from steps.shipped import shipped_step
@@ -49,7 +49,16 @@ class Tuning:
     def first_round(self) -> list[Values]:
         settings = self.space.settings
         strides = itertools.product(range(len(settings)), (-1, 1))
-        return list(dict.fromkeys([self.start, *(moved(settings, self.start, {axis: by}) for axis, by in strides)]))
+        wanted = list(dict.fromkeys([self.start, *(moved(settings, self.start, {axis: by}) for axis, by in strides)]))
+        return self.first_round() if self._narrows_for(wanted) else wanted
+
+    @property
+    def has_only_diverged(self) -> bool:
+        return all(trial.loss is None for trial in self._trials)
+
+    @property
+    def next_trials(self) -> list[Values]:
+        return [tuple(values) for values in self._advice["next"]]
 
     def read_losses(self) -> Generator[Any, Any, None]:
         reading = yield from await_reading(list(self.runs.values()), self.metric)
@@ -62,14 +71,23 @@ class Tuning:
         config = AdviceConfig(self.space.settings, self._trials, self.is_check, at_least)
         return shipped_step(f"{self.name}/after-{len(self.runs)}-trials", _advise, config, {})
 
-    def take_advice(self, folder: str) -> list[Values]:
+    def take_advice(self, folder: str) -> bool:
+        """Return whether the devices can run what it proposes. If they cannot, the tuner must be asked again."""
         self._advice = read_findings(folder, _ADVICE_FILE)
-        return [tuple(values) for values in self._advice["next"]]
+        found = self._advice["found"]
+        optimum = [tuple(found["optimum"][setting.name] for setting in self.space.settings)] if found else []
+        return not self._narrows_for(self.next_trials + optimum)
+
+    def _narrows_for(self, wanted: list[Values]) -> bool:
+        if must := not all(map(self.space.can_run, wanted)):
+            self.space = self.space.narrowed()
+        return must
 
     def findings(self) -> dict[str, Any]:
-        """Describe the tuning as `tuning.json` does."""
-        if (found := self._advice["found"]) is None:
-            raise InputError(f"all {len(self.runs)} trials of {self.name} diverged; start from a lower learning rate")
+        """Describe the tuning as `tuning.json` does. If every trial has diverged, the first values stand."""
+        start = self.space.by_name(self.start)
+        nothing = {"best": start, "optimum": start, "regret": 0, "sensitivity": dict.fromkeys(start, 0), "at_limit": {}}
+        found = self._advice["found"] or nothing
         metric, sign = self._shown
         trials = [
             {"values": self.space.by_name(values), "score": None if loss is None else sign * loss}
@@ -77,10 +95,10 @@ class Tuning:
         ]
         return {
             "metric": metric,
-            "score": sign * found["loss"],
+            "score": None if self.has_only_diverged else sign * found["loss"],
             **{name: value for name, value in found.items() if name != "loss"},
-            "start": self.space.by_name(self.start),
-            "is_finished": not self._advice["next"],
+            "start": start,
+            "is_finished": not (self.next_trials or self.has_only_diverged),
             "trial_count": len(trials),
             "trial_flops": sum(map(_flops_of, self.runs.values())),
             "trials": trials,
@@ -101,26 +119,29 @@ def tune_side_by_side(groups: Sequence[Sequence[Tuning]], most_trials: int) -> G
         for tuning, runs in zip(wanted, finished, strict=True):
             tuning.runs.update(zip(wanted[tuning], runs, strict=True))
             yield from tuning.read_losses()
-        advice = yield [tuning.advice_step() for tuning in wanted]
-        wanted = {
-            tuning: room
-            for tuning, answer in zip(wanted, advice, strict=True)
-            if (room := tuning.take_advice(answer.path)[: most_trials - len(tuning.runs)])
-        }
+        asking = list(wanted)
+        while asking:
+            advice = yield [tuning.advice_step() for tuning in asking]
+            asking = [each for each, answer in zip(asking, advice, strict=True) if not each.take_advice(answer.path)]
+        wanted = {each: room for each in wanted if (room := each.next_trials[: most_trials - len(each.runs)])}
         if not wanted:
             wanted = yield from _evening_out(groups)
 
 
 def _evening_out(groups: Sequence[Sequence[Tuning]]) -> Generator[Any, Any, dict[Tuning, list[Values]]]:
-    lacking = {
-        tuning: count
-        for group in groups
-        for tuning in group
-        if (count := max(len(each.runs) for each in group) - len(tuning.runs))
-    }
+    lacking = {}
+    for group in groups:
+        alive = [tuning for tuning in group if not tuning.has_only_diverged]
+        lacking |= {
+            each: count for each in alive if (count := max(len(other.runs) for other in alive) - len(each.runs))
+        }
     advice = (yield [tuning.advice_step(count) for tuning, count in lacking.items()]) if lacking else []
-    found = [read_findings(answer.path, _ADVICE_FILE)["next"] for answer in advice]
-    return {each: [*map(tuple, more[: lacking[each]])] for each, more in zip(lacking, found, strict=True) if more}
+    wanted = {}
+    for tuning, answer in zip(lacking, advice, strict=True):
+        proposed = map(tuple, read_findings(answer.path, _ADVICE_FILE)["next"])
+        if more := list(filter(tuning.space.can_run, proposed)):
+            wanted[tuning] = more
+    return wanted
 
 
 def _flops_of(run: Finished) -> int:

@@ -4,17 +4,17 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 from executor import ExecutorStep, InputError
 from executor.identity.comparison import identity_digest
 from steps.config.optimizer import rules_of
-from steps.planner.run_layout import batch_unit
 from steps.studies.sweep import grid
-from steps.studies.tuning.settings import Setting, Values, round_whole, scale_for
+from steps.studies.tuning.settings import Setting, Values, moved, round_whole, scale_for
 from steps.training.canonical import canonical
 from steps.training.changes import value_of, with_changes
-from steps.training.config import TrainConfig, update_rule_of
+from steps.training.config import TrainConfig
 from steps.training.given_runs import plain_config
 from steps.training.train_step import train_step
 
@@ -47,7 +47,7 @@ class Space:
             # All trials are scored on the same text.
             config = with_changes(config, {"eval.eval_batch_size": plain.eval.eval_batch_size or plain.batch_size})
         starts = {name: _first_value(plain, name) for name in sorted(names)}
-        settings = tuple(_setting(plain, name, start, options) for name, start in starts.items())
+        settings = tuple(_setting(plain, name, start) for name, start in starts.items())
         for setting in settings:
             _require_bearing(config, setting, starts[setting.name])
         return cls(config, settings, tuple(starts.values()), options)
@@ -57,10 +57,33 @@ class Space:
 
     def shifted(self, shifts: Mapping[str, float]) -> Values:
         """Return the values that lie so many doublings from the config's own."""
-        return tuple(
-            setting.value_at(setting.position_of(start) + shift) if (shift := shifts.get(setting.name)) else start
-            for setting, start in zip(self.settings, self.start, strict=True)
+        strides = {axis: shifts.get(setting.name, 0) for axis, setting in enumerate(self.settings)}
+        values = moved(self.settings, self.start, strides)
+        return values if self.can_run(values) else moved(self.narrowed().settings, self.start, strides)
+
+    def can_run(self, values: Values) -> bool:
+        return self.by_name(values).get("batch_size", 0) % self._batch_shards == 0
+
+    def narrowed(self) -> Self:
+        """Keep only the batch sizes that divide over the devices.
+
+        Hardware should move no path, so this is done only once a batch that is wanted does not divide.
+        """
+
+        def narrow(setting: Setting) -> Setting:
+            choices = tuple(size for size in setting.choices if size % self._batch_shards == 0)
+            return replace(setting, low=choices[0], high=choices[-1], choices=choices)
+
+        return replace(
+            self, settings=tuple(narrow(each) if each.name == "batch_size" else each for each in self.settings)
         )
+
+    @cached_property
+    def _batch_shards(self) -> int:
+        config = plain_config(self.config, "a tuning")
+        mesh, resources = config.trainer.mesh, self.options.get("resources") or config.resources
+        devices = resources.chips or math.prod(mesh.given.values())
+        return math.gcd(max(devices // (mesh.tensor or 1), 1), config.batch_size)
 
     def shifts_to(self, values: Mapping[str, float]) -> dict[str, float]:
         pairs = zip(self.settings, self.start, strict=True)
@@ -74,6 +97,8 @@ class Space:
             for name in ("steps", "optimizer.warmup", "optimizer.decay"):
                 if isinstance(steps := changes.get(name, value_of(self.config, name)), int) and steps:
                     changes[name] = max(round(steps * ratio), 1)
+            if micro := value_of(self.config, "trainer.micro_batch_size"):
+                changes["trainer.micro_batch_size"] = math.gcd(micro, changes["batch_size"] // self._batch_shards)
         return with_changes(self.config, changes)
 
     def run_at(self, folder: str, values: Values) -> ExecutorStep:
@@ -95,11 +120,11 @@ def _first_value(config: TrainConfig, name: str) -> float:
     )
 
 
-def _setting(config: TrainConfig, name: str, start: float, options: Mapping[str, Any]) -> Setting:
+def _setting(config: TrainConfig, name: str, start: float) -> Setting:
     """Find the setting's limits by asking the config's own checks."""
     if isinstance(start, int):
         near = {round_whole(start * 2 ** (quarter / 4)) for quarter in range(-4 * _REACH, 4 * _REACH + 1)} | {start}
-        allowed = _batch_sizes(config, near, options) if name == "batch_size" else near
+        allowed = _batch_sizes(config, near) if name == "batch_size" else near
         choices = sorted({start, *(each for each in allowed if each and _is_allowed(config, name, each))})
         return Setting(name, low=choices[0], high=choices[-1], is_whole=True, choices=tuple(choices))
     free = Setting(name, scale_for(name, [start]))
@@ -111,15 +136,13 @@ def _setting(config: TrainConfig, name: str, start: float, options: Mapping[str,
     return replace(free, low=limit(-1), high=limit(1))
 
 
-def _batch_sizes(config: TrainConfig, candidates: set[int], options: Mapping[str, Any]) -> Iterator[int]:
+def _batch_sizes(config: TrainConfig, candidates: set[int]) -> Iterator[int]:
     own, sequences = config.batch_size, config.steps * config.batch_size
-    devices = (options.get("resources") or config.resources).chips or math.prod(config.trainer.mesh.given.values())
-    unit = math.gcd(batch_unit(update_rule_of(config).layout, devices), own)
     multiples = {round(own * factor * 2**power) for factor in (1, 1.5) for power in range(-_REACH, _REACH)}
     for size in (candidates | multiples) - {0}:
         steps = round(sequences / size)
         is_long_enough = steps >= min(_FEWEST_STEPS, config.steps)
-        if size % unit == 0 and is_long_enough and abs(steps * size / sequences - 1) <= _TOKENS_OFF:
+        if is_long_enough and abs(steps * size / sequences - 1) <= _TOKENS_OFF:
             yield size
 
 

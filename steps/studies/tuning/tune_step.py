@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from executor import Decision, ExecutorStep, IdentityConfig, runtime_field, search_step, this_output_path
+from executor import Decision, ExecutorStep, IdentityConfig, InputError, runtime_field, search_step, this_output_path
 from executor.search import Deciding
 from steps.shipped import shipped_step
 from steps.studies.candidates import Metric, check_metric
@@ -50,6 +50,8 @@ def tune_step(
     def decide() -> Deciding:
         tuning = Tuning(name, space, space.start, metric=metric, maximize=maximize)
         yield from tune_side_by_side([[tuning]], most_trials)
+        if tuning.has_only_diverged:
+            raise InputError(f"all {len(tuning.runs)} trials of {name} diverged; start from a lower learning rate")
         found = tuning.findings()
         yield shipped_step(f"{name}/tuning", _write, TuningConfig(found), {})
         warnings = list(limit_warnings(found))

@@ -36,7 +36,7 @@ def propose(
     """
     if all(trial.loss is None for trial in trials):
         return _after_only_divergence(settings, trials)
-    state = _Tuning(settings, trials)
+    state = _Landscape(settings, trials)
     if at_least:
         return state.most_promising(at_least, is_optional=False)
     promising = state.first_neighbours() or ([] if only_check else state.most_promising(max(len(settings), 2)))
@@ -48,7 +48,7 @@ def describe_optimum(settings: Sequence[Setting], trials: Sequence[Trial]) -> di
 
     The regret and the sensitivities are shares of the best loss.
     """
-    state = _Tuning(settings, trials)
+    state = _Landscape(settings, trials)
     names = [setting.name for setting in settings]
     optimum, regret = state.optimum()
     scale = abs(state.least_loss) or 1.0
@@ -78,7 +78,7 @@ def _after_only_divergence(settings: Sequence[Setting], trials: Sequence[Trial])
     return [values for values in dict.fromkeys(found) if values not in tried]
 
 
-class _Tuning:
+class _Landscape:
     """All positions here are relative to the best trial. Trials with the same values count as one, by their mean."""
 
     def __init__(self, settings: Sequence[Setting], trials: Sequence[Trial]) -> None:

@@ -8,7 +8,7 @@ from steps.config.run_length import Windowing
 from steps.formats.tokens.cache_description import read_description
 from steps.formats.tokens.run_conversations import counts_of
 
-_SLACK = 1.001  # Weights are rounded.
+_SLACK = 1.012  # Weights are rounded, and whole steps of a tuned batch size may read 1% more.
 
 
 def tokens_in_epoch(tokens: Tokens, windowing: Windowing) -> float | None:
@@ -25,8 +25,10 @@ def check_epochs(data: RunData) -> None:
     for name, most in data.mixture.max_epochs.items():
         size = tokens_in_epoch(data.mixture.components[name].tokens, data.length.windowing)
         if size and read[name] > most * size * _SLACK + 1:
+            remedy = f"for a mixture_step, pass tokens={sum(read.values())}, which trains no proxy again"
+            if before := dict(data.length.inherited.read).get(name):
+                remedy = f"its parent read it {before / size:.3g} times, so give any mixture_step the branch's config"
             raise InputError(
                 f"{name} may be read {most:g} times, and this run of {format_count(sum(read.values()))} tokens would "
-                f"read it {read[name] / size:.3g} times; raise max_epochs, or give mixture_step "
-                f"tokens={sum(read.values())}, which trains no proxy again"
+                f"read it {read[name] / size:.3g} times; raise max_epochs or lower its weight; {remedy}"
             )

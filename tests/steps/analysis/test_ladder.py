@@ -196,7 +196,9 @@ def test_an_untuned_verdict_says_so_unless_the_rate_is_the_question(arms, config
     found = study.findings(step := ladder_step("l", arms, BUDGETS))
     assert "better than baseline at equal FLOPs, but that holds only at these settings" in found["summary"]
     assert "not tuned" in found["caveat"]
-    of_rates = ladder_step("l", {"baseline": config, "variant": with_changes(config, {RATE: 0.1})}, BUDGETS)
+    of_rates = ladder_step(
+        "l", {"baseline": config, "variant": with_changes(config, {RATE: 0.1, "trainer.micro_batch_size": 2})}, BUDGETS
+    )
     assert study.findings(of_rates)["caveat"] is None
 
     # An earlier release wrote no caveat, so the plan has to warn.
@@ -237,7 +239,7 @@ def test_tuning_unmasks_a_disguise_and_keeps_a_real_gain(config, tmp_path):
 def test_a_tuning_that_is_cut_short_is_no_fair_one(arms, tmp_path):
     study = Study(tmp_path, noise=0.001, penalty=lambda step: mistuned(step, {"baseline": 0.5, "variant": 0.01}))
     found = study.findings(ladder_step("l", arms, BUDGETS[:2], tune=[RATE], max_trials=3))
-    assert "max_trials cut the tuning of baseline short" in found["caveat"]
+    assert "the tuning of baseline did not end within max_trials" in found["caveat"]
 
 
 def test_an_arm_is_judged_at_a_width_where_it_was_tuned(arms, tmp_path):
@@ -271,3 +273,15 @@ def test_times_on_unlike_hardware_give_no_speedup(arms, tmp_path, hardware):
     found = study.findings(ladder_step("l", arms, BUDGETS))
     assert (found["time_speedup"], found["time_interval"]) == (None, None)
     assert "there is no speed-up in time" in found["summary"]
+
+
+def test_a_variant_that_always_diverges_costs_the_others_neither_trials_nor_their_verdict(arms, config, tmp_path):
+    def penalty(step):
+        return None if "/bad/" in step.name else mistuned(step, {"baseline": 0.01, "variant": 0.01})
+
+    study = Study(tmp_path, speedup=2, noise=0.001, penalty=penalty)
+    study.finish(ladder_step("l", arms, BUDGETS[:2], tune=[RATE]))
+    study.trained.clear()
+    found = study.findings(ladder_step("l", arms | {"bad": config}, BUDGETS[:2], tune=[RATE]))["variants"]
+    assert (found["variant"]["conclusion"], found["bad"]["conclusion"]) == ("better", "undecided")
+    assert all("/bad/" in name for name in study.trained)

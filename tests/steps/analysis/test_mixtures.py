@@ -9,7 +9,18 @@ import pytest
 import scipy.stats
 
 from executor import InputError
-from steps import Component, Mixture, compare_step, ladder_step, mixture_step, scale_config, train_step, tune_step
+from steps import (
+    Component,
+    Mixture,
+    branch_step,
+    compare_step,
+    ladder_step,
+    mixture_step,
+    scale_config,
+    train_step,
+    tune_step,
+    with_changes,
+)
 from steps.command import main
 from tests.support.shared_data import shared_file
 from tests.support.study import Study
@@ -123,3 +134,28 @@ def test_candidates_go_by_the_names_of_columns_and_by_shares(fit, tmp_path):
     for text, message in (("web,code,books\n1,1,1", "no run"), ("web\n1", "'code'"), ("web,code\n-1,2", "0 or more")):
         (tmp_path / "bad.csv").write_text(text)
         assert message in fit(runs, "--candidates", tmp_path / "bad.csv", status=2)
+
+
+def test_a_column_is_a_source_if_it_completes_the_weights(fit, tmp_path):
+    rows = [f"{n / 10},{n % 3 / 100},{1 - n / 10 - n % 3 / 100},{3 + n % 4}" for n in range(9)]
+    (runs := tmp_path / "runs.csv").write_text("\n".join(["web,code,comments,loss", *rows]))
+    assert fit(runs)["best"].keys() == {"web", "code", "comments"}
+    for name, cell in (("quality", lambda n: n), ("tokens", lambda n: 10**9)):
+        runs.write_text("\n".join([f"web,code,wiki,loss,{name}", *(f"{row},{cell(n)}" for n, row in enumerate(rows))]))
+        assert f"{name!r} seems to be no source's weight" in fit(runs, status=2)
+
+
+def test_the_mixtures_own_limits_hold_and_a_branch_counts_what_its_parent_has_read(config, study):
+    limited = with_changes(config, {"data.max_epochs": {"wiki": 1}})
+    for options in ({}, {"max_epochs": 3}):
+        run = study.decision(mixture_step("m", limited, tokens=40_000, runs=8, **options)).step
+        assert run.config.data.shares(1)["wiki"] == pytest.approx(0.05, rel=0.01)
+
+    parent = train_step("parent", with_changes(limited, {"steps": 100, "optimizer.decay": 20}))
+    cooldown = study.decision(mixture_step("cool", branch_step("b", parent).config, runs=8)).step
+    assert cooldown.config.read_by(100)["wiki"] == pytest.approx(2000, rel=0.01)
+
+
+def test_weights_that_do_not_matter_are_not_confirmed(config, tmp_path):
+    study = Study(tmp_path, noise=0.01)
+    assert not any("is confirmed" in study.decision(mixture_step(name, config, runs=10)).summary for name in "abcd")

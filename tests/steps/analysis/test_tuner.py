@@ -187,3 +187,17 @@ def test_a_spreadsheets_export_gives_what_a_clean_table_gives(tune):
 )
 def test_a_bad_table_is_refused(tune, text, message):
     assert message in tune(text, status=2)
+
+
+def test_counts_stay_whole_and_rates_do_not(tune):
+    wanted = tune("warmup_steps,decay_steps,lr,loss\n25,25,1,3\n")["next"]
+    assert {type(each[name]) for each in wanted for name in ("warmup_steps", "decay_steps")} == {int}
+    assert min(each["lr"] for each in wanted) == 0.5
+
+
+def test_a_micro_batch_changes_no_trial(config, tmp_path):
+    study = study_of(tmp_path, 0.001, 12)
+    best = study.decision(tune_step("t", config, ["batch_size"])).step
+    study.trained.clear()
+    other = study.decision(tune_step("t", with_changes(config, {"trainer.micro_batch_size": 8}), ["batch_size"])).step
+    assert (best.config.batch_size, other.config.trainer.micro_batch_size, study.trained) == (12, 4, {})

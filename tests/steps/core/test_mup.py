@@ -10,7 +10,7 @@ import pytest
 
 from executor import InputError
 from executor.graph import Graph
-from steps import AdamConfig, MuonConfig, Mup, OptimizerConfig, WeightGroup, coordinate_check_step, scale_config
+from steps import AdamConfig, MuonConfig, Mup, WeightGroup, coordinate_check_step, scale_config
 from steps.core import axes
 from steps.core.model.parts import Parts
 from steps.core.update.optimizers import transformation_at
@@ -70,7 +70,7 @@ def test_the_coordinate_check_passes_only_under_it(mixture, tmp_path, mup):
 
 def test_scaling_keeps_the_rate_and_an_optimizer_must_say_how_it_scales(mixture):
     @dataclass(frozen=True, kw_only=True)
-    class Own(OptimizerConfig):
+    class Own(AdamConfig):
         def build(self, learning_rate, params): ...
 
     config = tiny_config(replace(DENSE, mup=QUARTER), mixture)
