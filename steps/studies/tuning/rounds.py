@@ -87,7 +87,7 @@ class Tuning:
         """Describe the tuning as `tuning.json` does. If every trial has diverged, the first values stand."""
         start = self.space.by_name(self.start)
         nothing = {"best": start, "optimum": start, "regret": 0, "sensitivity": dict.fromkeys(start, 0), "at_limit": {}}
-        found = self._advice["found"] or nothing
+        found: dict[str, Any] = self._advice["found"] or nothing
         metric, sign = self._shown
         trials = [
             {"values": self.space.by_name(values), "score": None if loss is None else sign * loss}
@@ -129,7 +129,7 @@ def tune_side_by_side(groups: Sequence[Sequence[Tuning]], most_trials: int) -> G
 
 
 def _evening_out(groups: Sequence[Sequence[Tuning]]) -> Generator[Any, Any, dict[Tuning, list[Values]]]:
-    lacking = {}
+    lacking: dict[Tuning, int] = {}
     for group in groups:
         alive = [tuning for tuning in group if not tuning.has_only_diverged]
         lacking |= {
