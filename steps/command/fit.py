@@ -2,16 +2,13 @@
 
 import argparse
 import math
-import re
 
 from executor.exits import OK
 from infra import InputError
 from infra.errors import require_number
 from infra.table import columns
 from steps.command.base import Command, Report, show_lines
-from steps.command.run_table import Table, column_name, parse_where, read_columns, read_table
-
-_FIGURE = re.compile(r"(.*[^a-z])?(loss|bpb|ppl|perplexity|acc|accuracy|tokens|steps|parameters|flops|seconds|time)")
+from steps.command.run_table import RESULT, SIZE, Table, column_name, parse_where, read_columns, read_table
 
 
 def fit(arguments: argparse.Namespace, report: Report) -> int:
@@ -91,7 +88,10 @@ def _sources_in(table: Table, others: set[str]) -> list[str]:
         sources += next(([name] for name in labels if add_up([*sources, name])), [])  # Such as "comments".
     is_normalised = add_up(sources)
     for name in sources:
-        is_figure, is_extra = bool(_FIGURE.fullmatch(name)), add_up([each for each in sources if each != name])
+        is_figure, is_extra = (
+            bool(RESULT.fullmatch(name) or SIZE.fullmatch(name)),
+            add_up([each for each in sources if each != name]),
+        )
         if (is_figure and is_extra) or (not is_normalised and (is_figure or is_extra)):
             raise InputError(f"in {table.file}, the column {name!r} seems to be no source's weight; delete it")
     if len(sources) < 2:

@@ -17,6 +17,9 @@ from infra.text import read_text
 _DELIMITERS = ",;\t"
 _SUMMARY = r"((grand |sub)?totals?|sum|average|mean|median):?"
 _LABEL = re.compile(r"#|unnamed: \d+|(run|trial)([ _]?(id|name|number))?|id|index|name|seed|notes?|comments?|date")
+# The names of columns that tell what a run has reached or cost.
+RESULT = re.compile(r"(.*[^a-z])?(loss|bpb|ppl|perplexity|acc|accuracy|flops|seconds|minutes|hours|(run)?time)")
+SIZE = re.compile(r"(total_|num_|n_)?(tokens|steps|param(eter)?s)")
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][+-]?\d+| ?%)?")
 _NUMBER = r"\s*\d[\d.,eE+\s-]*"
 
@@ -52,10 +55,16 @@ class Table:
     def numeric_columns(self, *, with_labels: bool = False) -> list[str]:
         """List the columns that hold any number. One that seems only to label a run, as a seed does, is left out."""
         named = [name for name in map(column_name, self.titles) if name and (with_labels or not _LABEL.fullmatch(name))]
-        found = [name for name in named if any(math.isfinite(self.number(line, name)) for line in self.rows)]
+        found = [name for name in named if self._is_meant_as_numbers(name)]
         if twice := next((name for name, count in Counter(found).items() if count > 1), None):
             raise InputError(f"{self.file} has several columns called {twice!r}; keep one")
         return found
+
+    def _is_meant_as_numbers(self, name: str) -> bool:
+        """A column of "1k" and "2k" counts too, so that it is refused by its line and not passed over."""
+        cells = {row[name] for row in self.rows.values()} - {""}
+        looks_like_numbers = len(cells) > 1 and all(re.fullmatch(r"-?\d[\d.,]* ?\w?", cell) for cell in cells)
+        return looks_like_numbers or any(math.isfinite(self.number(line, name)) for line in self.rows)
 
     def title_of(self, name: str) -> str:
         return next(title for title in self.titles if column_name(title) == name)

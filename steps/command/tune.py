@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+from dataclasses import replace
 
 from executor.exits import OK
 from infra import InputError
@@ -10,7 +11,7 @@ from infra.errors import suggest
 from infra.table import columns
 from infra.units import plural
 from steps.command.base import Command, Report, show_lines
-from steps.command.run_table import Table, column_name, parse_where, read_table
+from steps.command.run_table import RESULT, SIZE, Table, column_name, parse_where, read_table
 from steps.studies.tuning.findings import limit_warnings, sensitivity_lines
 from steps.studies.tuning.settings import Setting, Trial, scale_for
 
@@ -26,7 +27,7 @@ def tune(arguments: argparse.Namespace, report: Report) -> int:
     where = parse_where(arguments.where)
     chosen = list(dict.fromkeys(map(column_name, arguments.setting)))
     table = read_table(arguments.table, ["loss", *chosen], where)
-    names = chosen or [name for name in table.numeric_columns() if name not in ("loss", *where)]
+    names = chosen or _settings_in(table, where)
     if not 0 < len(names) <= _MOST_SETTINGS or "loss" in names:
         raise InputError(
             f"{table.file} needs 1 to {_MOST_SETTINGS} columns of settings beside its loss, and has {len(names)}; "
@@ -37,14 +38,16 @@ def tune(arguments: argparse.Namespace, report: Report) -> int:
             f"a tuning has at most {_MOST_TRIALS:,} trials, not {len(table.rows):,}; choose some with --where"
         )
     limits = _parse_limits(arguments.limit, names)
+    table = _within(table, limits)
     settings = [_setting(table, name, limits.get(name)) for name in names]
     trials = [_trial(table, line, names, settings) for line in table.rows]
-    from steps.studies.tuning.tuner import describe_optimum, propose
+    from steps.studies.tuning.tuner import describe_optimum, has_optimum, propose
 
     titles, proposed = [setting.name for setting in settings], propose(settings, trials)
     report["next"] = [dict(zip(titles, values, strict=True)) for values in proposed]
-    lines = []
-    if any(trial.loss is not None for trial in trials):
+    report["ignored"] = [each for each in table.titles if column_name(each) not in ("", "loss", *names, *where)]
+    lines = [f"These columns are not tuned: {', '.join(report['ignored'])}."] * bool(report["ignored"])
+    if has_optimum(trials):
         report |= (found := describe_optimum(settings, trials))
         best = ", ".join(f"{name}={value:g}" for name, value in found["best"].items())
         lines.append(f"The best of {plural(len(trials), 'trial')} has {best}, and a loss of {found['loss']:.6g}.")
@@ -55,6 +58,27 @@ def tune(arguments: argparse.Namespace, report: Report) -> int:
     rows = [titles, *([f"{value:.12g}" for value in values] for values in proposed)]
     show_lines(arguments, [*lines, "Try these next:", *columns(rows)] if proposed else [*lines, "The tuning is done."])
     return OK
+
+
+def _settings_in(table: Table, where: dict[str, str]) -> list[str]:
+    names = [name for name in table.numeric_columns() if name not in where and not RESULT.fullmatch(name)]
+    for name in filter(SIZE.fullmatch, names):
+        if name != "steps" and len({table.number(line, name) for line in table.rows}) > 1:
+            raise InputError(f"the runs differ in {name}, and more always wins; choose some with --where {name}=VALUE")
+    return [name for name in names if not SIZE.fullmatch(name)]
+
+
+def _within(table: Table, limits: dict[str, tuple[float, float]]) -> Table:
+    """Leave out the runs beyond a limit. A cell with no number stays, to be refused."""
+
+    def is_beyond(line: int) -> bool:
+        return any(
+            table.number(line, name) < low or table.number(line, name) > high for name, (low, high) in limits.items()
+        )
+
+    if not (rows := {line: row for line, row in table.rows.items() if not is_beyond(line)}):
+        raise InputError(f"no run in {table.file} is within the limits; widen them, or add a run that is")
+    return replace(table, rows=rows)
 
 
 def _parse_limits(given: list[list[str]], names: list[str]) -> dict[str, tuple[float, float]]:
@@ -79,8 +103,8 @@ def _setting(table: Table, name: str, limits: tuple[float, float] | None) -> Set
     values = [table.number(line, name) for line in table.rows]
     low, high = limits or (-math.inf, math.inf)
     for line, value in zip(table.rows, values, strict=True):
-        if not (math.isfinite(value) and low <= value <= high):
-            raise table.refusal(line, name, f"a number from {low:g} to {high:g}" if limits else "a number")
+        if not math.isfinite(value):
+            raise table.refusal(line, name, "a number, written as the others are")
     is_real = _REAL.search(name) and not _COUNTED.search(name)
     is_whole = (
         all(value.is_integer() for value in values) and (any(values) or bool(_COUNTED.search(name))) and not is_real

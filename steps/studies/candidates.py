@@ -13,6 +13,7 @@ from infra.errors import require_choice, suggest
 from steps.analysis.common_text import Evaluation, agree, scoring_steps
 from steps.analysis.fairness import measure_of
 from steps.analysis.like_results import await_common_scores, await_like_results
+from steps.config.run_length import TrainingSize
 from steps.formats.run_result import HeldOutText, RunResult, means_over_sets, require_result
 from steps.formats.task_scores import higher_is_better, read_task_scores
 from steps.inference.evaluate import EvaluateConfig, read_evaluation
@@ -26,6 +27,7 @@ Metric = str | Callable[[Mapping[str, Any]], float]
 Figures = dict[ExecutorStep, Mapping[str, Any]]  # The figures of each candidate that did not diverge.
 _RETURNED = "value"  # The name of the figure of a step that returns a single number.
 _PER_TOKEN = ("/loss", "/macro_loss")
+_OF_TRAINING = ("train/", "moe/", "block/", "grad/", "optim/", "data/", "throughput/")
 _ONE_TEXT = HeldOutText({}, None, 0, 0)
 
 
@@ -89,6 +91,16 @@ def check_metric(steps: Sequence[ExecutorStep], metric: Metric, maximize: bool) 
     is_held_out = kind in ("runs", "evaluations") and metric.startswith("eval")
     if is_held_out and not agree(evaluations := [evaluation_of(step) for step in steps]):
         scoring_steps(evaluations)
+
+
+def require_logged(run: ExecutorStep, metric: Metric) -> None:
+    """Refuse a name that a run of Stepstone's own will not have among its figures."""
+    if not isinstance(metric, str) or metric in TrainingSize.__annotations__ or metric.startswith(_OF_TRAINING):
+        return
+    sets = ["", "macro_", *(f"{name}/" for name in config_of(run, "a search").data.validation)]
+    names = [f"{prefix}/{each}{kind}" for prefix in ("eval", "eval_ema") for each in sets for kind in ("loss", "bpb")]
+    if metric not in names:
+        raise InputError(f"a run has no metric {metric!r}; {suggest(metric, names)}")
 
 
 def await_reading(candidates: Sequence[Finished], metric: Metric) -> Generator[Any, Any, Reading]:

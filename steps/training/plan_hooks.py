@@ -27,7 +27,7 @@ from steps.planner.run_layout import describe_layout, hardware_for, training_lay
 from steps.training.checks.declared_inputs import DeclaredInputs
 from steps.training.checks.earlier_runs import check_earlier_output
 from steps.training.checks.encodings import check_encodings
-from steps.training.checks.epochs import check_epochs
+from steps.training.checks.epochs import check_epochs, why_too_many_epochs
 from steps.training.checks.useless_settings import useless_settings, why_router_is_untrained
 from steps.training.checks.weight_groups import check_groups, describe_groups
 from steps.training.compiling import compile_elsewhere, summarise_compiled
@@ -85,7 +85,7 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
     sources, padding, warnings = _describe_sources(run)
     encodings = check_encodings(run, declared)
     warnings += [*useless_settings(run.update, run.start.branch), *encodings.errors, *encodings.warnings]
-    warnings += filter(None, [declared.leak, own_measures(run.update.model).problem])
+    warnings += filter(None, [declared.leak, own_measures(run.update.model).problem, why_too_many_epochs(run.data)])
     check_groups(run.update.model, run.update.optimizer)
     result = _stored_result(run) if run.update.loss_scale else None
     if result and SKIPPED not in result.metrics and result.outcome == "diverged":  # Its record says that it succeeded.

@@ -1,5 +1,6 @@
 """Search for the best weights of a config's mixture."""
 
+import inspect
 import math
 import random
 from collections.abc import Callable, Generator, Mapping
@@ -11,7 +12,7 @@ from executor.search import Deciding
 from infra.errors import require_choice, require_int, require_number, require_type
 from steps.config.mixture import Mixture
 from steps.shipped import shipped_step
-from steps.studies.candidates import Metric, Reading, await_reading, check_metric
+from steps.studies.candidates import Metric, Reading, await_reading, check_metric, require_logged
 from steps.studies.mixtures import stages
 from steps.studies.outputs import read_findings
 from steps.training.changes import with_changes
@@ -58,13 +59,15 @@ def mixture_step(
     count = 4 * len(given) + 8 if runs is None else runs
     require_int(f"runs, for {len(given)} sources,", count, minimum=len(given) + 3)
     read_before = {source: read for source, read in length_of(plain).inherited.read if read and source in given}
-    own_tokens = sum(plain.read_by(plain.steps).values()) - sum(read_before.values())
+    own_tokens = length_of(plain).sequences_between(plain.inherited_steps, plain.steps) * windowing.stride
     require_number("tokens, those of the larger run,", tokens := own_tokens if tokens is None else tokens, own_tokens)
     epochs = _epoch_limits(max_epochs, plain.data)
     target = "eval/loss" if scored_by else "eval/macro_loss"
     runner = _Runner(name, config, options, target if metric is None else metric, maximize, scored_by)
     first = runner.run("given", given, {})
     check_metric([runner.scoring(first)], runner.metric, maximize)
+    if not scored_by:
+        require_logged(first, runner.metric)
 
     def decide() -> Deciding:
         sources = {label: component.tokens for label, component in plain.data.components.items()}
@@ -91,7 +94,7 @@ def mixture_step(
         gain = -math.inf if new is None else math.inf if old is None else sign * (old - new)
         if new is None and (old is None or not is_allowed):
             raise InputError(f"the run of the proposed mixture, {name}/proposed, diverged; lower the learning rate")
-        chosen = "proposed" if gain >= 0 or not is_allowed else "given"
+        chosen = "proposed" if gain > 0 or not is_allowed else "given"
         found = {
             "metric": reading.metric,
             "chosen": chosen,
@@ -138,7 +141,12 @@ class _Runner:
     def scoring(self, run: ExecutorStep) -> ExecutorStep:
         if self.scored_by is None:
             return run
-        step = self.scored_by(f"{run.name}-score", run) if callable(self.scored_by) else None
+        try:
+            inspect.signature(self.scored_by).bind("name", run)
+        except TypeError:
+            step = None
+        else:
+            step = self.scored_by(f"{run.name}-score", run)
         if not isinstance(step, ExecutorStep):
             raise InputError(
                 "scored_by takes a name and a run, and returns a step, as partial(task_step, tasks=...) does"
@@ -170,7 +178,7 @@ def _epoch_limits(max_epochs: Any, data: Mixture) -> Weights:
     limits = dict(max_epochs) if isinstance(max_epochs, Mapping) else dict.fromkeys(sources, max_epochs)
     for name, epochs in limits.items():
         require_choice("a source in max_epochs", name, sources)
-        require_number("max_epochs", epochs)
+        require_number("max_epochs, which is {} for no limit,", epochs)
     limits |= {name: min(own, limits.get(name, own)) for name, own in data.max_epochs.items()}
     return {name: float(epochs) for name, epochs in limits.items()}
 

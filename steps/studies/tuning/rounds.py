@@ -69,7 +69,8 @@ class Tuning:
 
     def advice_step(self, at_least: int = 0) -> ExecutorStep:
         config = AdviceConfig(self.space.settings, self._trials, self.is_check, at_least)
-        return shipped_step(f"{self.name}/after-{len(self.runs)}-trials", _advise, config, {})
+        name = f"{self.name}/after-{len(self.runs)}-trials" + f"-{at_least}-more" * bool(at_least)
+        return shipped_step(name, _advise, config, {})
 
     def take_advice(self, folder: str) -> bool:
         """Return whether the devices can run what it proposes. If they cannot, the tuner must be asked again."""
@@ -152,11 +153,11 @@ def _flops_of(run: Finished) -> int:
 
 
 def _advise(config: AdviceConfig) -> None:
-    from steps.studies.tuning.tuner import describe_optimum, propose
+    from steps.studies.tuning.tuner import describe_optimum, has_optimum, propose
 
     settings, trials = config.settings, config.trials
     advice = {
         "next": propose(settings, trials, only_check=config.only_check, at_least=config.at_least),
-        "found": describe_optimum(settings, trials) if any(trial.loss is not None for trial in trials) else None,
+        "found": describe_optimum(settings, trials) if has_optimum(trials) else None,
     }
     write_findings(config.output_path, _ADVICE_FILE, advice)

@@ -10,7 +10,7 @@ from infra import IdentityConfig
 
 Values = tuple[float, ...]  # One for each setting, in their order.
 
-_NEAR_ONE = re.compile(r"beta|momentum|(?<![a-z])(b[12]|ema)(?![a-z])", re.IGNORECASE)
+_BELOW_ONE = re.compile(r"beta|momentum|dropout|smoothing|(?<![a-z])(b[12]|ema)(?![a-z])", re.IGNORECASE)
 _MOST_DOUBLINGS = 1000  # Floats end at 2^1024.
 
 
@@ -68,8 +68,8 @@ def moved(settings: Sequence[Setting], values: Values, strides: Mapping[int, flo
 
 
 def scale_for(name: str, values: list[float]) -> Literal["log", "odds"]:
-    """What matters of a momentum is its distance from 1."""
-    return "odds" if _NEAR_ONE.search(name.rpartition(".")[2]) and max(values) < 1 else "log"
+    """A momentum or a probability stays below 1, and what matters of a high one is its distance from 1."""
+    return "odds" if _BELOW_ONE.search(name.rpartition(".")[2]) and max(values) < 1 else "log"
 
 
 def rounded(value: float) -> float:

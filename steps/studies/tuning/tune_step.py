@@ -7,7 +7,7 @@ from typing import Any
 from executor import Decision, ExecutorStep, IdentityConfig, InputError, runtime_field, search_step, this_output_path
 from executor.search import Deciding
 from steps.shipped import shipped_step
-from steps.studies.candidates import Metric, check_metric
+from steps.studies.candidates import Metric, check_metric, require_logged
 from steps.studies.outputs import write_figures, write_findings
 from steps.studies.tuning.findings import limit_warnings, summarise_tuning, tuning_figures
 from steps.studies.tuning.rounds import Tuning, most_trials_for, tune_side_by_side
@@ -46,6 +46,7 @@ def tune_step(
     space = Space.of(config, settings, options)
     most_trials = most_trials_for(len(settings), max_trials)
     check_metric([first := space.run_at(name, space.start)], metric, maximize)
+    require_logged(first, metric)
 
     def decide() -> Deciding:
         tuning = Tuning(name, space, space.start, metric=metric, maximize=maximize)

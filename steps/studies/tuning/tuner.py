@@ -21,8 +21,10 @@ _SHARE_OF_NOISE = 0.1  # It must also be expected to gain this share of one tria
 _NEAREST = 0.3  # Trials are at least this many doublings apart.
 _BRACKET = 2.05  # The best trial must have a worse one on either side, within this many doublings.
 _LONGEST_STRIDE = 4.0
+_FLAT_REACH = 7.0  # A setting has no effect if the loss stays flat for so many doublings either way.
 _MOST_FITTED = 100
 _CANDIDATES = 600
+_HUGE = 1e30
 _DRAWS = 400
 _RATE = re.compile(r"rate|(?<![a-z])(lr|eta)(?![a-z])|step.?size", re.IGNORECASE)
 
@@ -34,7 +36,7 @@ def propose(
 
     With `only_check`, it is done as soon as worse trials surround the best one. `at_least` asks for trials even then.
     """
-    if all(trial.loss is None for trial in trials):
+    if not has_optimum(trials):
         return _after_only_divergence(settings, trials)
     state = _Landscape(settings, trials)
     if at_least:
@@ -43,8 +45,13 @@ def propose(
     return promising or state.missing_neighbours()
 
 
+def has_optimum(trials: Sequence[Trial]) -> bool:
+    """Whether there are values with which no trial has diverged."""
+    return bool({trial.values for trial in trials} - {trial.values for trial in trials if trial.loss is None})
+
+
 def describe_optimum(settings: Sequence[Setting], trials: Sequence[Trial]) -> dict[str, Any]:
-    """Describe the best trial, and what the surrogate makes of all of them. At least one must not have diverged.
+    """Describe the best trial, and what the surrogate makes of all of them. `has_optimum` must hold.
 
     The regret and the sensitivities are shares of the best loss.
     """
@@ -79,14 +86,17 @@ def _after_only_divergence(settings: Sequence[Setting], trials: Sequence[Trial])
 
 
 class _Landscape:
-    """All positions here are relative to the best trial. Trials with the same values count as one, by their mean."""
+    """All positions here are relative to the best trial. Trials with the same values count as one, by their mean.
+
+    If one of them has diverged, they count as diverged.
+    """
 
     def __init__(self, settings: Sequence[Setting], trials: Sequence[Trial]) -> None:
         self._settings = settings
-        repeats: dict[Values, list[float]] = defaultdict(list)
+        repeats: dict[Values, list[Any]] = defaultdict(list)
         for values, loss in trials:
-            repeats[values] += [] if loss is None else [loss]
-        losses = {values: statistics.fmean(each) for values, each in sorted(repeats.items()) if each}
+            repeats[values].append(loss)
+        losses = {values: statistics.fmean(each) for values, each in sorted(repeats.items()) if None not in each}
         self.least_loss = min(losses.values())
         tied = [values for values, loss in losses.items() if loss == self.least_loss]
         self.best = tied[len(tied) // 2]
@@ -94,7 +104,7 @@ class _Landscape:
         self._tried = self._positions(sorted(repeats))
         self._has_diverged = np.array([values not in losses for values in sorted(repeats)])
         fitted = sorted(losses, key=losses.__getitem__)[:_MOST_FITTED]
-        excess = np.array([losses[values] - self.least_loss for values in fitted])
+        excess = np.array([min(losses[values] - self.least_loss, _HUGE) for values in fitted])
         self._surrogate = Surrogate(self._positions(fitted), excess)
 
     def first_neighbours(self) -> list[Values]:
@@ -103,14 +113,23 @@ class _Landscape:
         return self._untried(self._neighbour(axis, side) for axis in unvaried for side in (-1, 1))
 
     def missing_neighbours(self) -> list[Values]:
-        """Whatever the surrogate says, the best trial is believed only if others surround it, or the loss is flat."""
-        level = self._surrogate.mean(np.zeros((1, len(self._settings))))
-        changes = (self._surrogate.mean(side * np.eye(len(self._settings))) - level for side in (-1, 1))
-        matters = np.abs(list(changes)).max(axis=0) > _TOLERANCE * abs(self.least_loss)
-        is_near = np.abs(self._tried).max(axis=1) <= _BRACKET
-        sides = itertools.product(np.flatnonzero(matters).tolist(), (-1, 1))
-        lacking = [(axis, side) for axis, side in sides if not np.any(is_near & (side * self._tried[:, axis] > 0.15))]
-        return self._untried(self._neighbour(axis, side) for axis, side in lacking)
+        """Whatever the surrogate says, the best trial is believed only if worse ones surround it."""
+        sides = itertools.product(range(len(self._settings)), (-1, 1))
+        strides = ((axis, side * self._stride_to_try(axis, side)) for axis, side in sides)
+        return self._untried(moved(self._settings, self.best, {axis: stride}) for axis, stride in strides if stride)
+
+    def _stride_to_try(self, axis: int, side: int) -> float:
+        """A flat loss may mean that a setting is far off, as a tiny rate is. So a flat stretch is crossed in strides."""
+        along = side * self._tried[:, axis]
+        points = np.zeros((4, len(self._settings)))
+        points[1:, axis] = -1, 1, side * along.max()
+        level, *others = self._surrogate.mean(points)
+        below, above, furthest = (abs(each - level) > _TOLERANCE * abs(self.least_loss) for each in others)
+        if below or above:
+            is_near = np.abs(self._tried).max(axis=1) <= _BRACKET
+            return 0 if np.any(is_near & (along > 0.15)) else 1
+        is_explored = furthest or along.max() >= _FLAT_REACH or np.ptp(along) >= 3 * _FLAT_REACH
+        return 0 if is_explored or np.any(self._has_diverged & (along > 0.15)) else along.max() + _LONGEST_STRIDE
 
     def most_promising(self, most: int, *, is_optional: bool = True) -> list[Values]:
         """Choose by expected improvement, as if each choice so far had come out as the surrogate expects."""

@@ -21,6 +21,11 @@ def tokens_in_epoch(tokens: Tokens, windowing: Windowing) -> float | None:
 
 
 def check_epochs(data: RunData) -> None:
+    if problem := why_too_many_epochs(data):
+        raise InputError(problem)
+
+
+def why_too_many_epochs(data: RunData) -> str | None:
     read = data.length.read_by(data.length.steps, data.mixture)
     for name, most in data.mixture.max_epochs.items():
         size = tokens_in_epoch(data.mixture.components[name].tokens, data.length.windowing)
@@ -28,7 +33,8 @@ def check_epochs(data: RunData) -> None:
             remedy = f"for a mixture_step, pass tokens={sum(read.values())}, which trains no proxy again"
             if before := dict(data.length.inherited.read).get(name):
                 remedy = f"its parent read it {before / size:.3g} times, so give any mixture_step the branch's config"
-            raise InputError(
+            return (
                 f"{name} may be read {most:g} times, and this run of {format_count(sum(read.values()))} tokens would "
                 f"read it {read[name] / size:.3g} times; raise max_epochs or lower its weight; {remedy}"
             )
+    return None

@@ -66,6 +66,7 @@ def test_the_best_mixture_is_found_within_the_epochs_and_holds_a_larger_run_to_t
     longer = study.decision(train_step("large", replace(config, data=limited, steps=400))).step
     with pytest.raises(InputError, match=r"wiki may be read 4 times.*5\.12 times.*tokens=51200"):
         hooks_of(longer).check_inputs()
+    assert "wiki may be read 4 times" in hooks_of(longer).describe_work()["warnings"][-1]
 
 
 def test_too_little_text_is_refused_before_any_run(config, study):

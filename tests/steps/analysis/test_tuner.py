@@ -181,6 +181,8 @@ def test_a_spreadsheets_export_gives_what_a_clean_table_gives(tune):
     [
         ("rate,loss\n0.1,3\n0.2,\n", "line 3: loss must be a number, or nan"),
         ("rate,loss\n0.1,3\nhigh,3\n", "line 3: rate must be a number"),
+        ("rate;batch;loss\n0,001;8;2.6\n0,002;8;2.5\n", "line 2: rate must be a number"),
+        ("rate,tokens,loss\n1,10,3\n1,20,2\n", "--where tokens=VALUE"),
         ("name,loss\nfirst,3\n", "columns of settings"),
         ("rate,rate,loss\n1,2,3\n", "several columns called 'rate'"),
     ],
@@ -201,3 +203,23 @@ def test_a_micro_batch_changes_no_trial(config, tmp_path):
     study.trained.clear()
     other = study.decision(tune_step("t", with_changes(config, {"trainer.micro_batch_size": 8}), ["batch_size"])).step
     assert (best.config.batch_size, other.config.trainer.micro_batch_size, study.trained) == (12, 4, {})
+
+
+@pytest.mark.parametrize("digits", [4, 12])
+def test_a_rate_so_low_that_nothing_is_learnt_is_not_taken_for_the_best(digits):
+    def loss_of(rate):
+        return round(6.25 - 1.4 * 2 * (rate / 0.02) / (1 + (rate / 0.02) ** 2), digits)
+
+    assert min(trial.loss for trial in trials_of(loss_of, [Setting("rate")], (1e-7,))) < 4.87
+
+
+def test_results_are_not_tuned_and_one_diverged_seed_rules_a_value_out(tune):
+    rows = ["lr,seed,tokens,val_acc,loss", "0.1,0,9,0,nan", "0.1,1,9,0.5,3.0", "0.05,0,9,0.4,3.1", "0.2,0,9,0,1e160"]
+    found = tune("\n".join(rows))
+    assert (found["best"], found["ignored"]) == ({"lr": 0.05}, ["seed", "tokens", "val_acc"])
+    assert max(each["lr"] for each in found["next"]) < 0.1
+
+
+def test_a_metric_that_no_trial_will_have_is_refused_at_once(config):
+    with pytest.raises(InputError, match="no metric 'eval/hold/loss'.*eval/held/loss"):
+        tune_step("t", config, [RATE], metric="eval/hold/loss")
