@@ -119,7 +119,7 @@ class _Landscape:
         return self._untried(moved(self._settings, self.best, {axis: stride}) for axis, stride in strides if stride)
 
     def _stride_to_try(self, axis: int, side: int) -> float:
-        """A flat loss may mean that a setting is far off, as a tiny rate is. So a flat stretch is crossed in strides."""
+        """A flat loss may mean that a setting is far off, as a tiny rate is. So flat stretches are crossed."""
         along = side * self._tried[:, axis]
         points = np.zeros((4, len(self._settings)))
         points[1:, axis] = -1, 1, side * along.max()

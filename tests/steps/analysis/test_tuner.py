@@ -173,7 +173,7 @@ def test_a_spreadsheets_export_gives_what_a_clean_table_gives(tune):
         "0,004;2.048;diverged;",
         ";;;",
     ]
-    assert clean["next"] and tune("\ufeff" + "\r\n".join(rows)) == clean
+    assert clean["next"] and tune("\ufeff" + "\r\n".join(rows)) == clean | {"ignored": ["notes"]}
 
 
 @pytest.mark.parametrize(
@@ -221,5 +221,5 @@ def test_results_are_not_tuned_and_one_diverged_seed_rules_a_value_out(tune):
 
 
 def test_a_metric_that_no_trial_will_have_is_refused_at_once(config):
-    with pytest.raises(InputError, match="no metric 'eval/hold/loss'.*eval/held/loss"):
+    with pytest.raises(InputError, match=r"no metric 'eval/hold/loss'.*eval/held/loss"):
         tune_step("t", config, [RATE], metric="eval/hold/loss")
