@@ -38,6 +38,7 @@ os.environ |= {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "JAX_PLATFORMS": os.environ.get("STEPSTONE_TEST_PLATFORM", "cpu"),
     "TPU_SKIP_MDS_QUERY": "1",
+    "OPENBLAS_NUM_THREADS": "1",  # Its idle threads spin, and the other core has tests of its own.
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_MODE": "offline",

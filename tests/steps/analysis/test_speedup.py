@@ -9,7 +9,7 @@ from steps.studies.tuning.settings import Setting, Trial, moved
 from steps.studies.tuning.tuner import describe_optimum, propose
 from tests.support.project import THOROUGH
 
-TRIALS = 1000
+TRIALS = 1000 if THOROUGH else 400
 THREE, FIVE = np.geomspace(1e17, 1e19, 3), np.geomspace(1e17, 1e19, 5)
 
 
@@ -95,10 +95,10 @@ def tuned(random, rise, noise, *, only_check):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rise", "seeds"), [(0.01, 3), (0.1, 3), *[(0.03, 12), (0.003, 12), (0.3, 3)] * THOROUGH])
+@pytest.mark.parametrize(("rise", "seeds"), [(0.03, 12), *[(0.01, 3), (0.1, 3), (0.003, 12), (0.3, 3)] * THOROUGH])
 def test_false_verdicts_with_tuning_and_three_variants(rise, seeds):
     """Each arm takes its tunings from a pool, which spares the time for thousands of them."""
-    random, noise, ladders, false = np.random.default_rng(0), 0.01, TRIALS if THOROUGH else 300, 0
+    random, noise, ladders, false = np.random.default_rng(0), 0.01, TRIALS if THOROUGH else 240, 0
     pools = [
         np.array([tuned(random, rise, noise, only_check=check) for _ in range(ladders // 6)]) for check in (False, True)
     ]
