@@ -40,6 +40,7 @@ CALLS = USING_THE_HUB | {
     "compare_step": ["s", {"a": RUN}, {}],
     "fit_step": ["s", steps.grid("g", CONFIG, {"model.num_layers": [1, 2, 3], "steps": [10, 20, 30]}), {}],
     "scales_step": ["s", {"a": CONFIG}, {}],
+    "coordinate_check_step": ["s", CONFIG, [32, 128], {}],
     "layout_search_step": ["s", *PLANNED, 2, {"tp": [1]}],
     "micro_batch_search_step": ["s", *PLANNED, Layout(2), {}],
 }
@@ -56,7 +57,13 @@ def node_of(step):
 
 
 def test_no_kind_of_step_is_left_out_here():
-    searches = {"best_step", "isoflop_step", "ladder_step"}  # Their options go to the runs.
+    searches = {
+        "best_step",
+        "isoflop_step",
+        "ladder_step",
+        "mixture_step",
+        "tune_step",
+    }  # Their options go to the runs.
     assert {name for name in steps.__all__ if name.endswith("_step")} - CALLS.keys() == searches
 
 
