@@ -51,6 +51,7 @@ def trained(run):
 
 
 def test_every_example_is_run_here():
+    assert len(EXAMPLES) == sum(len(re.findall(r"```python\n# \w+\.py\n", page.read_text())) for page in PAGES)
     assert sorted(EXAMPLES) == sorted(set(re.findall(r'run\(reader, "(\w+\.py)"', Path(__file__).read_text())))
 
 
@@ -177,7 +178,7 @@ def test_a_task(reader):
 @pytest.mark.slow
 def test_a_mixture_is_found_and_a_rate_is_tuned_on_it(reader, browser):
     (reader.folder / "other.txt").write_bytes(subprocess.check_output([sys.executable, "-m", "pydoc", "os"]))
-    first = run(reader, "tuned.py", replacing=("max_trials=9", "max_trials=3"))
+    first = run(reader, "mixed.py", replacing=("max_trials=9", "max_trials=3"))
     (mixture,) = (
         json.loads(output(step, "mixture.json")) for step in first.json["steps"] if step["name"] == "mix/mixture"
     )
@@ -195,13 +196,11 @@ def test_a_mixture_is_found_and_a_rate_is_tuned_on_it(reader, browser):
     assert browser.run("document.querySelectorAll('#figures .js-plotly-plot').length") == 2
     browser.assert_quiet()
 
-    check = "import sys; print('loaded:', {'numpy', 'jax'} & set(sys.modules), file=sys.stderr)"
-    again = run(
-        reader,
-        "tuned.py",
-        replacing=("max_trials=9)", f"max_trials=3)\nimport atexit; atexit.register(exec, {check!r})"),
-    )
-    assert set(again.states.values()) == {"cached"} and "loaded: set()" in again.text
+    again = reader.launch([sys.executable, "-X", "importtime", "now.py", "--json"]).finish()
+    assert set(again.states.values()) == {"cached"}
+    assert {"numpy", "jax", "steps"} & set(re.findall(r"^import time:.*\| +(\w+)", again.text, re.MULTILINE)) == {
+        "steps"
+    }
 
 
 def test_a_ladder_plans_its_runs(reader):

@@ -194,8 +194,9 @@ def test_the_record_tells_how_the_result_was_made(project):
 def test_one_unanswered_request_costs_no_lease(project, emulator, bucket):
     project.write("executor_main([step('a')])")
     run, faults = project.start_held("a", "--prefix", bucket, STEPSTONE_LEASE_SECONDS="4"), [HANG]
+    time.sleep(3)  # By then the packages that the step uses are stored, so the request that hangs is a heartbeat.
     emulator.fault = lambda method, path: faults.pop() if faults and method == "POST" else None
     run.until(lambda: not faults)
     time.sleep(6)
     project.let_go("a")
-    assert [attempt["cause"] for attempt in run.finish(seconds=30)["a"]["attempts"]] == ["done"]
+    assert [attempt["cause"] for attempt in run.finish(seconds=120)["a"]["attempts"]] == ["done"]

@@ -25,7 +25,7 @@ def simulated(random, flops, speedup, seeds, noise, shared=0.0):
 
 
 def first_seeds(ladder, count):
-    return Ladder(*(each[:, :count] if each.ndim == 2 else each for each in vars(ladder).values()))
+    return Ladder(*(each[:, :count] if np.ndim(each) == 2 else each for each in vars(ladder).values()))
 
 
 def test_without_noise_each_figure_is_the_truth():

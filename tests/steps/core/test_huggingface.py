@@ -167,7 +167,7 @@ def test_logits_gradients_samples_and_the_way_back(name, tmp_path):
         replace(DENSE, rope_theta=77.0, rope_scaling=Llama3Scaling(original_max_seq_len=16)),
         MOE,
         pytest.param(replace(MOE, shared_expert_intermediate_dim=0, expert_intermediate_dim=8), marks=pytest.mark.slow),
-        pytest.param(replace(DENSE, tie_embeddings=True, mup=Mup(width=16, head_size=2)), marks=pytest.mark.slow),
+        pytest.param(replace(MOE, tie_embeddings=True, mup=Mup(width=16, head_size=2)), marks=pytest.mark.slow),
         pytest.param(replace(DENSE, qk_norm=True, sliding_window=5, window_pattern="GL"), marks=pytest.mark.slow),
     ],
 )
