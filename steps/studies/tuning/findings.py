@@ -37,7 +37,10 @@ def tuning_figures(tunings: Mapping[str, dict[str, Any]], subject: str = "") -> 
             for trace in _traces(found, name, colour, html.escape(label))
         ]
         title = html.escape(f"Tuning {name}{subject}")
-        figures[f"tuning-{name}"] = figure_of(title, html.escape(name), "% worse than the best trial", traces)
+        figure = figures[f"tuning-{name}"] = figure_of(title, html.escape(name), "% worse than the best trial", traces)
+        values = [value for trace in traces for value in trace["x"]]
+        if 5 < max(values) / min(values) < 100:  # Here Plotly would label every digit, and the labels would overlap.
+            figure["layout"]["xaxis"]["dtick"] = "D2"
     return figures
 
 
