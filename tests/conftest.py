@@ -73,7 +73,18 @@ S3_SERVER = s3.S3Server()
 os.environ |= S3_SERVER.environment
 
 # A file runs on one core, so a long one that started last would leave the other cores idle.
-LONGEST_FIRST = ("end_to_end/test_main_job.py", "end_to_end/", "steps/core/", "steps/", "executor/", "")
+LONGEST_FIRST = (
+    "end_to_end/test_main_job.py",
+    "end_to_end/",
+    "steps/core/",
+    "steps/",
+    "executor/test_staleness.py",
+    "executor/test_running.py",
+    "executor/test_search.py",
+    "executor/test_ray_backend.py",
+    "executor/",
+    "",
+)
 
 
 def pytest_addoption(parser):
