@@ -11,8 +11,7 @@ from collections.abc import Callable, Hashable
 from executor.identity.modules import OWN_PACKAGES, OWN_ROOT
 from executor.identity.observed import PACKAGE, package_version
 from executor.process.channel import Channel
-from executor.process.messages import Command, Ended, Event, Used, WorkerJob
-from executor.process.spawner import SPAWNER, SUPERVISOR, Preload
+from executor.process.messages import SPAWNER, SUPERVISOR, Command, Ended, Event, Preload, Used, WorkerJob
 from executor.threads import in_background
 
 _SERVE = "import sys; sys.path[:] = sys.argv[2:]; from executor.process.spawner import serve; serve(int(sys.argv[1]))"

@@ -12,6 +12,15 @@ from executor.records.state import Checkpoint
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 CHECKPOINT_GRACE_SECONDS = 300  # How long a worker may take to leave, once it has been asked to stop.
 MOST_WAITING_EVENTS = 256  # The size of each event queue. A process that prints faster than it drains must wait.
+SUPERVISOR, SPAWNER = b"s", b"p"  # What the launcher asks of a spawner. One comes with each connection.
+
+
+class Preload(NamedTuple):
+    """The first message to a further spawner: what to import, and in which environment."""
+
+    modules: tuple[str, ...]
+    env: dict[str, str]
+    sources: dict[str, ModuleSource]
 
 
 class Setting(NamedTuple):

@@ -5,24 +5,13 @@ import os
 import signal
 import socket
 import sys
-from typing import NamedTuple
 
-from executor.identity.modules import ModuleSource
 from executor.process.channel import Channel
 from executor.process.family import handle_stops
 from executor.process.imports import PlannedModules
+from executor.process.messages import SUPERVISOR, Preload
 from executor.process.supervisor import supervise
 from executor.process.watching.environment import preloaded_modules
-
-SUPERVISOR, SPAWNER = b"s", b"p"  # What the launcher asks for. One of these comes with each connection.
-
-
-class Preload(NamedTuple):
-    """The first message to a further spawner: what to import, and in which environment."""
-
-    modules: tuple[str, ...]
-    env: dict[str, str]
-    sources: dict[str, ModuleSource]
 
 
 def serve(control_descriptor: int) -> None:

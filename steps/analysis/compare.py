@@ -77,12 +77,12 @@ def _compare(config: CompareConfig) -> None:
     unigram, leads = _unigram_of(config, finished), _leads(arms, measure_of(finished))
     warnings = [*unequal_tokenizers(finished), *unequal_budgets(results), *_diverged_seeds(arms)]
     comparison = {"format": FORMAT, "runs": arms, "unigram": unigram, "lead": next(iter(leads), None), "leads": leads}
-    comparison |= {"warnings": warnings, "headline": _verdict(leads)}
+    comparison |= {"warnings": warnings, "headline": (verdict := _verdict(leads))}
     store_for(config.output_path).write(
         f"{config.output_path}/comparison.json", json.dumps(comparison, indent=1).encode()
     )
     alerts = [f"WARNING: {each}." for each in warnings]
-    write_summary(config.output_path, [*_table(arms, unigram), "", *alerts, *_verdict(leads)])
+    write_summary(config.output_path, [*_table(arms, unigram), "", *alerts, *verdict])
 
 
 def _summarise_arm(results: list[RunResult]) -> Arm:

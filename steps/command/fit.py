@@ -77,21 +77,22 @@ def _fit_mixture(arguments: argparse.Namespace, where: dict[str, str], report: R
 
 def _sources_in(table: Table, others: set[str]) -> list[str]:
     """Where each row's weights add up to the same total, that tells which columns are weights."""
+    numbers = {
+        name: [table.number(line, name) for line in table.rows] for name in table.numeric_columns(with_labels=True)
+    }
 
     def add_up(names: list[str]) -> bool:
-        totals = [sum(table.number(line, name) for name in names) for line in table.rows]
+        totals = [sum(row) for row in zip(*(numbers[name] for name in names), strict=True)]
         return len(names) > 1 and all(abs(total - totals[0]) <= 0.02 * totals[0] for total in totals)
 
     sources = [name for name in table.numeric_columns() if name not in others]
-    labels = [name for name in table.numeric_columns(with_labels=True) if name not in (*others, *sources)]
+    labels = [name for name in numbers if name not in (*others, *sources)]
     if not add_up(sources):
         sources += next(([name] for name in labels if add_up([*sources, name])), [])  # Such as "comments".
     is_normalised = add_up(sources)
     for name in sources:
-        is_figure, is_extra = (
-            bool(RESULT.fullmatch(name) or SIZE.fullmatch(name)),
-            add_up([each for each in sources if each != name]),
-        )
+        is_figure = RESULT.fullmatch(name) or SIZE.fullmatch(name)
+        is_extra = add_up([each for each in sources if each != name])
         if (is_figure and is_extra) or (not is_normalised and (is_figure or is_extra)):
             raise InputError(f"in {table.file}, the column {name!r} seems to be no source's weight; delete it")
     if len(sources) < 2:

@@ -65,6 +65,7 @@ def ladder_step(
     tuner = ArmTuner(curves, tune, max_trials) if tune else None
     if max_trials is not None and not tune:
         raise InputError("max_trials limits the tuning, and there is none; pass tune=['optimizer.learning_rate']")
+    unfair = _variants_without_fair_rate(families, tune)
 
     def verdict(look: Look, curves: Curves, widths: Mapping[Key, int], size_trials: Runs, tuning: Any) -> ExecutorStep:
         rounds = _rounds(curves, widths, look.seeds)
@@ -72,7 +73,6 @@ def ladder_step(
         config = VerdictConfig(
             baseline, variant, rounds, size_trials, look, True, list(_erased_differences(families, rounds, tune))
         )
-        unfair = _variants_without_fair_rate(families, tune)
         return verdict_step(name, replace(config, further_variants=tuple(further), tuning=tuning, untuned=unfair))
 
     if sizes == 1 and len(looks) == 1 and not tuner:
@@ -155,9 +155,10 @@ def _erased_differences(families: dict[str, Family], rounds: Rounds, tuned: Sequ
 
 def _variants_without_fair_rate(families: dict[str, Family], tuned: Sequence[str]) -> tuple[str, ...]:
     """A variant that differs only in its rate is a question about the rate, and so needs no tuning."""
-    rate, (baseline, *_) = "optimizer.learning_rate", families.values()
-    differing = (label for label, each in families.items() if differ_beyond(baseline.config, each.config, rate))
-    return () if rate in tuned else tuple(differing)
+    if (rate := "optimizer.learning_rate") in tuned:
+        return ()
+    (_, baseline), *variants = families.items()
+    return tuple(label for label, each in variants if differ_beyond(baseline.config, each.config, rate))
 
 
 def _is_settled(folder: str) -> bool:

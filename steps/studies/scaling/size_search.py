@@ -72,10 +72,11 @@ class Curve(NamedTuple):
         return self.first_widths[len(self.first_widths) // 2]
 
     def run(self, width: int, *, seed: int | None = None, suffix: str = "") -> ExecutorStep:
-        config = self.family.scaled(self.budget, width)
         if self.shifts:
             space = self.family.space_at(self.budget, width, list(self.shifts))
             config = space.config_at(space.shifted(self.shifts))
+        else:
+            config = self.family.scaled(self.budget, width)
         config = replace(config, seed=config.seed if seed is None else seed)
         return train_step(self.family.name_at(self.budget, width) + suffix, config, **self.family.options)
 

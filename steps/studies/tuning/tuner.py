@@ -110,7 +110,7 @@ class _Landscape:
     def first_neighbours(self) -> list[Values]:
         """Halve and double each setting that has had only one value."""
         unvaried = [axis for axis, column in enumerate(self._tried.T) if not column.any()]
-        return self._untried(self._neighbour(axis, side) for axis in unvaried for side in (-1, 1))
+        return self._untried(moved(self._settings, self.best, {axis: side}) for axis in unvaried for side in (-1, 1))
 
     def missing_neighbours(self) -> list[Values]:
         """Whatever the surrogate says, the best trial is believed only if worse ones surround it."""
@@ -209,9 +209,6 @@ class _Landscape:
         scatter = random.standard_normal((_CANDIDATES, len(lines))) * random.uniform(0.1, 0.9, (_CANDIDATES, 1))
         along = random.uniform(0, 1.5, (_CANDIDATES, 1)).clip(max=1) * centre
         yield from (np.round(4 * np.clip(along + scatter, -down, up)) / 4).tolist()
-
-    def _neighbour(self, axis: int, side: int) -> Values:
-        return moved(self._settings, self.best, {axis: side})
 
     def _untried(self, candidates: Iterator[Values]) -> list[Values]:
         return [values for values in dict.fromkeys(candidates) if values not in self._tried_values]
