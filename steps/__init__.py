@@ -4,6 +4,7 @@ from steps.analysis.compare import compare_step
 from steps.analysis.layout_search import layout_search_step, micro_batch_search_step
 from steps.analysis.magnitudes import scales_step
 from steps.analysis.stored_runs import Run, load_runs
+from steps.config.adapter import Lora
 from steps.config.batch_ramp import BatchRamp
 from steps.config.loop_settings import CheckpointConfig, EvalConfig, TrainerConfig
 from steps.config.megatron_schedule import MegatronSchedule
@@ -11,12 +12,16 @@ from steps.config.mesh import MeshConfig
 from steps.config.mixture import Component, Mixture, Portion
 from steps.config.model.architecture import Latent
 from steps.config.model.delta_net import DeltaNet
+from steps.config.model.multi_token import MultiToken
 from steps.config.model.mup import Mup
 from steps.config.model.positions import LinearScaling, Llama3Scaling, RelativePositions, YarnScaling
 from steps.config.model.settings import ModelConfig
+from steps.config.objectives import Advantages, Distillation, Dpo, Objective
 from steps.config.optimizer import AdamConfig, MuonConfig, OptimizerConfig, WeightDecayRamp
 from steps.config.optimizer_settings import Ramp, WeightGroup
+from steps.config.sampling import Sampling
 from steps.config.tracker_protocol import TrackedRun
+from steps.data.answers import Answers
 from steps.data.curation.decontaminate import decontaminate_step
 from steps.data.curation.dedup import dedup_step
 from steps.data.curation.functions import filter_step, map_step
@@ -27,15 +32,20 @@ from steps.data.standard_tasks import standard_task
 from steps.data.tasks import Task
 from steps.data.tokens.chat import Chat
 from steps.data.tokens.megatron_pairs import megatron_tokens
+from steps.data.tokens.preferences import Preferences
+from steps.data.tokens.samples import Samples
 from steps.data.tokens.tokenize import tokenize_step
 from steps.data.tokens.tokenizer_steps import bpe_step, characters_step, hub_tokenizer_step
 from steps.experiment_flags import run_at_scale
 from steps.inference.evaluate import evaluate_step
+from steps.inference.generate import generate_step
 from steps.inference.loaded_model import LoadedModel, load_model
 from steps.inference.tasks.step import HarnessTask, task_step
 from steps.studies.best import best_step, learning_rate_search
 from steps.studies.coordinate_check import coordinate_check_step
 from steps.studies.mixtures.mixture_step import mixture_step
+from steps.studies.rewards.reward_step import reward_step
+from steps.studies.rewards.rounds import Rounds, reward_rounds
 from steps.studies.scaling.fit_step import fit_step
 from steps.studies.scaling.isoflop_step import isoflop_step
 from steps.studies.scaling.ladder_step import ladder_step
@@ -53,28 +63,39 @@ from steps.weights.fetch import fetch_model_step, huggingface_config
 
 __all__ = [
     "AdamConfig",
+    "Advantages",
+    "Answers",
     "BatchRamp",
     "Chat",
     "CheckpointConfig",
     "Component",
     "DeltaNet",
+    "Distillation",
+    "Dpo",
     "EvalConfig",
     "HarnessTask",
     "Latent",
     "LinearScaling",
     "Llama3Scaling",
     "LoadedModel",
+    "Lora",
     "MegatronSchedule",
     "MeshConfig",
     "Mixture",
     "ModelConfig",
+    "MultiToken",
     "MuonConfig",
     "Mup",
+    "Objective",
     "OptimizerConfig",
     "Portion",
+    "Preferences",
     "Ramp",
     "RelativePositions",
+    "Rounds",
     "Run",
+    "Samples",
+    "Sampling",
     "ScalingRules",
     "Source",
     "Task",
@@ -99,6 +120,7 @@ __all__ = [
     "fetch_model_step",
     "filter_step",
     "fit_step",
+    "generate_step",
     "grid",
     "hub_tokenizer_step",
     "huggingface_config",
@@ -115,6 +137,8 @@ __all__ = [
     "mixture_step",
     "nemotron_mixture",
     "python_mixture",
+    "reward_rounds",
+    "reward_step",
     "run_at_scale",
     "scale_config",
     "scales_step",

@@ -54,7 +54,7 @@ for step, rows in enumerate(batches(shape), 1):
     batch = trainer.model.place(to_batch(list(rows), shape.seq, [SEPARATOR] * shape.batch), shape.batch)
     state, metrics = jax.block_until_ready(trainer.dispatch(state, batch, range(step, step + 1)))
     seconds.append(time.perf_counter() - began)
-    losses.append(float(metrics.losses.cross_entropy))
+    losses.append(float(metrics.losses.main))
 found: dict[str, Any] = {"seconds": seconds[WARMUP:], "losses": losses}
 if peak := trainer.peak_flops_per_second:
     found["seconds_at_peak"] = 3 * model.flops_per_token * trainer.rule.length.batch_tokens / peak

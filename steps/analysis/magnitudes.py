@@ -16,7 +16,7 @@ from steps.formats.summary_file import write_summary
 from steps.shipped import shipped_step
 from steps.training.chat_runs import training_version
 from steps.training.config import TrainConfig, resolve
-from steps.training.given_runs import after_mixtures, plain_config
+from steps.training.given_runs import after_mixtures, plain_config, require_plain_training
 from steps.training.train_step import train_step
 
 FORMAT = 1
@@ -44,6 +44,7 @@ def scales_step(name: str, configs: Mapping[str, TrainConfig], **options: Any) -
 
     def first_step_of(config: TrainConfig) -> TrainConfig:
         config = train_step(name, config, resources=ResourceConfig()).config
+        require_plain_training(config, "scales_step")
         data = replace(config.data, validation={})
         return replace(config, data=data, steps=config.inherited_steps + 1, optimizer=AdamConfig(), eval=EvalConfig())
 

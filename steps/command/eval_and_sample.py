@@ -11,10 +11,12 @@ from infra.errors import require_int, require_number
 from infra.table import columns
 from infra.text import read_text
 from steps.command.base import Command, Report, show_lines
+from steps.config.sampling import Sampling
 from steps.data.standard_tasks import STANDARD_TASKS, standard_task
 from steps.data.tasks import Task
 from steps.inference.model_runner import ModelRunner, find_model, items_of
 from steps.inference.tasks.scoring import scores_table
+from steps.inference.writer import as_prompt
 from steps.training.own_code.trained_model import RunModel
 
 _MODEL_HELP = "a name on the Hugging Face hub, a folder with such a model, or a finished run by path or name"
@@ -29,14 +31,17 @@ def evaluate(arguments: argparse.Namespace, report: Report) -> int:
 
 
 def _evaluate_task(arguments: argparse.Namespace, report: Report) -> int:
-    given, options = arguments.task, {"shots": arguments.shots, "chat": arguments.chat}
+    given, options = arguments.task, {"chat": arguments.chat}
+    if arguments.shots is not None:
+        options["shots"] = arguments.shots
     is_standard = given in STANDARD_TASKS and not os.path.isfile(given)
-    items = items_of(standard_task(given, **options) if is_standard else Task(given, **options))
+    task = standard_task(given, **options) if is_standard else Task(given, **options)
+    items = items_of(task)
     model = _load(arguments)
     from steps.core.mesh.hosts import keep_freed_memory
 
     keep_freed_memory()
-    scores = model.score_items(items)
+    scores = model.score_items(items, task.answers)
     report |= scores.as_json()
     show_lines(arguments, scores_table({given: scores}))
     if arguments.items:
@@ -56,9 +61,10 @@ def sample(arguments: argparse.Namespace, report: Report) -> int:
     require_int("--tokens", arguments.tokens)
     require_int("--seed", arguments.seed, minimum=0)
     require_number("--temperature", arguments.temperature)
-    completion, count = _load(arguments).sample(
-        arguments.prompt, arguments.tokens, arguments.temperature, arguments.seed, is_chat=arguments.chat
-    )
+    require_number("--top-p", arguments.top_p, 0, 1)
+    options = {name: getattr(arguments, name) for name in ("tokens", "temperature", "top_k", "top_p", "stop", "seed")}
+    sampling = Sampling(**options).checked()
+    [(completion, count, _)] = _load(arguments).write([as_prompt(arguments.prompt, chat=arguments.chat)], sampling)
     report |= {"prompt": arguments.prompt, "completion": completion, "tokens": count}
     show_lines(arguments, (completion if arguments.chat else arguments.prompt + completion).split("\n"))
     return OK
@@ -79,7 +85,7 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
     # With nargs="?", argparse would refuse a FILE that follows a flag.
     parser.add_argument("file", metavar="FILE", help="text, taken as one document; not with --task").required = False
     parser.add_argument("--task", metavar="FILE", help=f"a task's items, or one of {', '.join(STANDARD_TASKS)}")
-    parser.add_argument("--shots", type=int, default=0, metavar="N", help="solved examples before each item")
+    parser.add_argument("--shots", type=int, metavar="N", help="solved examples before each item")
     parser.add_argument("--chat", action="store_true", help="ask the task through the model's chat template")
     parser.add_argument("--items", action="store_true", help="also give the scores of each item")
 
@@ -90,6 +96,11 @@ def _sample_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat", action="store_true", help="take the prompt as a user's message, and give the reply")
     parser.add_argument("--tokens", type=int, default=64, metavar="N", help="at most this many (default 64)")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default 0.8)")
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw among only the K likeliest tokens")
+    parser.add_argument(
+        "--top-p", type=float, default=1.0, metavar="P", help="draw among the likeliest that add up to P"
+    )
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end before this text")
     parser.add_argument("--seed", type=int, default=0)
 
 

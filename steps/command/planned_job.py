@@ -22,6 +22,7 @@ from steps.formats.run_result import RunResult, require_result
 from steps.planner import Hardware, Job, Shape
 from steps.planner.run_layout import job_of
 from steps.training.config import TrainConfig, update_rule_of
+from steps.training.frozen_model import with_frozen_model
 from steps.training.model_source import training_config
 from steps.training.own_code.trained_model import RunModel
 
@@ -160,6 +161,7 @@ def _from_python(module: str, name: str) -> Described:
     except (ImportError, AttributeError) as error:
         raise InputError(f"cannot find {module}:{name} ({error}); check the name") from None
     if run := training_config(found):
+        run = with_frozen_model(run)
         job = job_of(update_rule_of(run))
         return Described(run.model, {**vars(job), "steps": run.steps or None, "runtime": None}, run)
     found = unwrap_versioned_value(found)

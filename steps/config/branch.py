@@ -4,6 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from infra import IdentityConfig, runtime_field
+from infra.fields import ADDED
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The weights with which a run began. A branch that takes over its parent's whole state has its parent's."""
+
+    weights: Any = None  # A run or a Hugging Face model. With None, they were drawn from `seed`.
+    step: int | None = None  # The run's checkpoint.
+    seed: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +29,5 @@ class Branch(IdentityConfig):
     warnings: tuple[str, ...] = runtime_field(default=())
     # For each component that the run's ancestors read: how many of its tokens, or None if its name stood for others.
     read_before: tuple[tuple[str, int | None], ...] = runtime_field(default=())
+    # The parent's origin, if the branch has an adapter or an objective that needs it.
+    origin: Origin | None = runtime_field(default=None, metadata={ADDED: None})

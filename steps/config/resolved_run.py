@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from infra import ResourceConfig
-from steps.config.branch import Branch
+from steps.config.adapter import Lora
+from steps.config.branch import Branch, Origin
 from steps.config.loop_settings import CheckpointConfig
 from steps.config.mesh import MeshConfig
 from steps.config.mixture import Mixture, Tokens
 from steps.config.model.settings import ModelConfig
+from steps.config.objectives import Objective
 from steps.config.optimizer import OptimizerConfig
 from steps.config.precision import Precision
 from steps.config.run_length import RunLength, TrainingSize, Windowing
@@ -32,6 +34,14 @@ class LayoutRequest:
 
 
 @dataclass(frozen=True)
+class FrozenModel:
+    """The model that an objective compares with."""
+
+    model: ModelConfig
+    is_initial: bool  # Whether it has the weights with which the run began.
+
+
+@dataclass(frozen=True)
 class UpdateRule:
     """All that is compiled into a training step. It names no file, so it is also all that the planner needs."""
 
@@ -45,6 +55,14 @@ class UpdateRule:
     loss_scale: float | str | None
     steps_per_dispatch: int
     layout: LayoutRequest
+    objective: Objective | None = None  # Its frozen model may be a step or a path, which nothing here reads.
+    frozen: FrozenModel | None = None
+    adapter: Lora | None = None
+
+    @property
+    def compares_with_base(self) -> bool:
+        """Whether the frozen model is the one under the adapter, so that it takes no memory of its own."""
+        return bool(self.adapter and self.frozen and self.frozen.is_initial)
 
     @property
     def size(self) -> TrainingSize:
@@ -61,6 +79,7 @@ class RunData:
     mixture: Mixture
     length: RunLength
     seed: int
+    kind: str = "text"  # What the objective reads.
 
 
 @dataclass(frozen=True)
@@ -81,6 +100,8 @@ class Start:
     branch: Branch | None
     initial_weights: str | None  # The folder of a Hugging Face model.
     may_drop_begin_token: bool
+    origin: Origin
+    frozen: str | None = None  # The folder of the objective's frozen model, unless that is the `origin`.
 
     @property
     def folder(self) -> str | None:

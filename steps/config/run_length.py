@@ -49,6 +49,7 @@ class RunLength:
     batch_ramp: BatchRamp | None
     windowing: Windowing
     inherited: Inherited
+    frozen_flops: int = 0  # What the frozen model of an objective adds for each token.
 
     @property
     def own_steps(self) -> int:
@@ -67,7 +68,10 @@ class RunLength:
     def spent_by(self, step: int, model: ModelConfig) -> tuple[int, int]:
         """Return the tokens and FLOPs spent up to `step`. Inherited steps count at the parent's batch size."""
         own = self.sequences_between(self.inherited.steps, step) * self.windowing.seq_len
-        return self.inherited.tokens + own, self.inherited.flops + training_flops(model, own)
+        return self.inherited.tokens + own, self.inherited.flops + self.flops_for(own, model)
+
+    def flops_for(self, tokens: int, model: ModelConfig) -> int:
+        return training_flops(model, tokens) + self.frozen_flops * tokens
 
     def read_by(self, step: int, mixture: Mixture) -> dict[str, int]:
         """Return how many tokens of each component are read up to `step`, by this run and by those it continues."""

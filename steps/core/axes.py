@@ -29,6 +29,8 @@ Initializer = float | Callable[..., Array]
 MESH_AXES = MeshShape._fields
 BATCH_AXES = ("data", "fsdp", "expert")
 
+_FINAL_NORMS = ("final_norm.", "predictors.final_norm.")
+
 MESH_AXIS_OF = {
     "embed": "fsdp",
     "heads": "tensor",
@@ -150,7 +152,7 @@ def widening_of(name: str, declared: Param, model: ModelConfig) -> float:
     if model.mup is None:
         return 1
     is_wide = declared.is_matrix and declared.axes[-2] in ("embed", "heads", "mlp")
-    makes_logits = declared.role in ("output", "router") or (model.tie_embeddings and name.startswith("final_norm."))
+    makes_logits = declared.role in ("output", "router") or (model.tie_embeddings and name.startswith(_FINAL_NORMS))
     return model.hidden_dim / model.mup.width if is_wide or makes_logits else 1
 
 

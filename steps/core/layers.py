@@ -1,4 +1,4 @@
-"""The names with which users build a block of their own. The code is in `steps.core.blocks`."""
+"""The names with which users build a block or an objective of their own. Most are in `steps.core.blocks`."""
 
 from steps.core.axes import param, sum_over
 from steps.core.blocks.block import Block
@@ -10,6 +10,7 @@ from steps.core.blocks.feed_forward import Mlp, Moe
 from steps.core.blocks.latent_attention import LatentAttention
 from steps.core.blocks.primitives import Hidden, Norm, linear, rms_norm
 from steps.core.blocks.self_attention import Attention
+from steps.core.model.predictions import Predictions
 
 __all__ = [
     "Attention",
@@ -24,6 +25,7 @@ __all__ = [
     "Mlp",
     "Moe",
     "Norm",
+    "Predictions",
     "Routing",
     "Table",
     "linear",

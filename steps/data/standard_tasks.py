@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from infra.errors import require_choice
+from steps.data.answers import Answers
 from steps.data.sources.records import Record
 from steps.data.sources.source import Source
 from steps.data.tasks import Task
@@ -15,6 +16,7 @@ _REVISIONS = {
     "baber/piqa": "142f6d7367fd9877f0fb3b5734ea6a545f54cdd1",
     "cais/mmlu": "c30699e8356da336a370243923dbaf21066bb9fe",
     "EleutherAI/lambada_openai": "900124bf3b8235c6daf21033af9948b3f07346c4",
+    "openai/gsm8k": "e53f048856ff4f594e959d75785d2c2d37b678ee",
     "Rowan/hellaswag": "218ec52e09a7e7462a5400043bb9a69a41d06b76",
 }
 
@@ -31,6 +33,10 @@ def _arc(record: Record) -> Record:
     options = record["choices"]
     gold = options["label"].index(record["answerKey"])
     return {"query": f"Question: {record['question']}\nAnswer:", "choices": options["text"], "gold": gold}
+
+
+def _gsm8k(record: Record) -> Record:
+    return {"question": f"Question: {record['question']}\nAnswer:", "answer": record["answer"]}
 
 
 def _hellaswag(record: Record) -> Record:
@@ -81,6 +87,15 @@ _PARQUET = "{}-00000-of-00001.parquet"
 STANDARD_TASKS = {
     "arc_challenge": _on_hub("allenai/ai2_arc", f"ARC-Challenge/{_PARQUET}", "test", "train", convert=_arc),
     "arc_easy": _on_hub("allenai/ai2_arc", f"ARC-Easy/{_PARQUET}", "test", "train", convert=_arc),
+    "gsm8k": _on_hub(
+        "openai/gsm8k",
+        f"main/{_PARQUET}",
+        "test",
+        "train",
+        convert=_gsm8k,
+        shots=5,
+        answers=Answers(stop=("Question:",)),
+    ),
     "hellaswag": _on_hub("Rowan/hellaswag", f"data/{_PARQUET}", "validation", "train", convert=_hellaswag),
     "lambada_openai": _on_hub("EleutherAI/lambada_openai", "data/lambada_{}.jsonl", "test", None, convert=_lambada),
     "mmlu": _on_hub(

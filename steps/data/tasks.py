@@ -15,12 +15,13 @@ from executor import IdentityConfig, InputError, added_field, recorded_field
 from executor.identity.functions import module_of
 from executor.identity.modules import is_own
 from infra.errors import require_choice, require_int, require_type, suggest
+from steps.data.answers import Answers
 from steps.data.forked_function import in_a_fork
 from steps.data.sources.files import list_files
 from steps.data.sources.records import Record, RecordFile, without_surrogates
 from steps.data.sources.source import Source, as_corpus
 
-_FIELDS = ("query", "choices", "gold", "context_options", "context", "continuation")
+_FIELDS = ("query", "choices", "gold", "context_options", "context", "continuation", "question", "answer")
 _EXAMPLES_SEED = 1234  # The harness's default.
 
 _Converter = Callable[[Record], tuple[Record, Record]]
@@ -32,7 +33,8 @@ class Task(IdentityConfig):
 
     - multiple choice has `query`, `choices` and `gold`;
     - a choice of contexts has `context_options`, `continuation` and `gold`;
-    - a completion has `context` and `continuation`.
+    - a completion has `context` and `continuation`;
+    - an open question has `question` and `answer`, and the model writes its own answer.
 
     `gold` is the right option's index, counted from 0, or its text.
 
@@ -49,6 +51,7 @@ class Task(IdentityConfig):
         max_items: Score only this many items, from the start.
         chat: Ask through the model's chat template. The description is the system prompt, each example is a turn,
             and the answer is the beginning of the reply.
+        answers: How the answers to open questions are written, and how they are judged.
     """
 
     source: Any
@@ -61,10 +64,11 @@ class Task(IdentityConfig):
     description: str = ""
     max_items: int | None = None
     chat: bool = added_field(False)
+    answers: Answers = added_field(Answers())
 
 
 class Item(NamedTuple):
-    kind: Literal["multiple choice", "choice of contexts", "completion"]
+    kind: Literal["multiple choice", "choice of contexts", "completion", "open question"]
     options: list[tuple[str, str]]  # The context and the continuation of each option.
     gold: int
     # In a chat, the description and the examples. They are then no part of the contexts.
@@ -90,7 +94,8 @@ def as_stored(task: Task) -> Task:
     if task.convert is not None and not callable(task.convert):
         raise InputError(f"convert must be a function of a record, not {task.convert!r:.80}")
     examples = as_corpus(task.examples) if task.shots and task.examples is not None else None
-    return replace(task, source=as_corpus(task.source), examples=examples)
+    require_type("answers", task.answers, Answers)
+    return replace(task, source=as_corpus(task.source), examples=examples, answers=task.answers.checked())
 
 
 def read_items(task: Task) -> list[Item]:
@@ -100,6 +105,10 @@ def read_items(task: Task) -> list[Item]:
         entries = list(_entries(task, task.source, convert))
         for record, item in _entries(task, task.examples, convert) if task.examples else entries:
             pools[_topic_of(record, task)].append(item)
+    if len({item.kind == "open question" for _, item in entries}) > 1:
+        raise InputError("a task has either open questions or items with given answers; make a task of each kind")
+    if entries[0][1].kind != "open question" and task.answers != Answers().checked():
+        raise InputError(f"answers= is for open questions, and this task's items are {entries[0][1].kind}; drop it")
     chance, items = random.Random(_EXAMPLES_SEED), []
     for record, item in entries[: task.max_items]:
         examples = _examples_for(item, pools[_topic_of(record, task)], task, chance)
@@ -228,5 +237,10 @@ def _item_of(fields: _Fields) -> Item:
         return Item("choice of contexts", [(each, f" {fields.text('continuation')}") for each in contexts], gold)
     if fields.has("continuation") and not fields.has("choices"):
         return Item("completion", [(fields.text("context"), f" {fields.text('continuation')}")], 0)
+    if fields.has("question") and not any(map(fields.has, ("choices", "query", "gold"))):
+        is_number = type(answer := fields.value("answer")) in (int, float)
+        if not (text := str(answer) if is_number else fields.text("answer")).strip():
+            raise InputError("the answer to an open question is empty; fix that item")
+        return Item("open question", [(fields.text("question"), f" {text}")], 0)
     choices, gold = fields.options_and_gold("choices")
     return Item("multiple choice", [(fields.text("query"), f" {each}") for each in choices], gold)

@@ -14,8 +14,10 @@ from infra.storage import store_for
 from steps.config.run_length import TrainingSize
 from steps.formats.checkpoint_files import step_of
 from steps.formats.skipped_steps import SKIPPED, logged_too_many_skips
+from steps.formats.stored_adapter import StoredAdapter
 
 FORMAT = 1
+ADAPTER_FORMAT = 2  # A reader of format 1 would look for the whole model in the checkpoints.
 
 Outcome = Literal["success", "diverged"]
 
@@ -45,6 +47,7 @@ class RunResult:
     has_own_block: bool
     begin: tuple[int, ...] = ()  # The ids with which each training document began.
     hardware: tuple[str, ...] = ()  # Each kind on which it trained. Earlier releases did not record this.
+    adapter: StoredAdapter | None = None
 
     @property
     def checkpoints(self) -> dict[int, str]:
@@ -120,6 +123,8 @@ def write_result(result: RunResult) -> None:
         "model": result.model_fields,
         "own_block": result.has_own_block,
     }
+    if result.adapter:
+        stored |= {"format": ADAPTER_FORMAT, "adapter": result.adapter}
     store_for(result.folder).write(f"{result.folder}/result.json", json.dumps(stored, indent=1, default=vars).encode())
 
 
@@ -131,7 +136,7 @@ def read_result(folder: str) -> RunResult | None:
         stored = json.loads(data)
         if not isinstance(stored, dict) or "checkpoint" not in stored:
             return None
-        require_format(folder, stored["format"], FORMAT)
+        require_format(folder, stored["format"], ADAPTER_FORMAT)
         if "optim/loss_scale" in stored and SKIPPED not in stored and logged_too_many_skips(folder):
             stored["outcome"] = "diverged"
         return RunResult(
@@ -150,6 +155,7 @@ def read_result(folder: str) -> RunResult | None:
             has_own_block=stored.get("own_block", False),
             begin=tuple(stored.get("begin", ())),
             hardware=tuple(stored.get("hardware", ())),
+            adapter=StoredAdapter.from_json(stored["adapter"]) if "adapter" in stored else None,
         )
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise InputError(f"{url} is damaged; restore it, or redo that run with --force") from None

@@ -58,6 +58,12 @@ class TextEncoder:
             ids = [index for index in ids if self.files.tokens.get(index) not in self.files.special_tokens]
         return self._decoder.decode(ids, skip_special_tokens=not with_special)
 
+    def decode_after(self, context: Sequence[int], ids: Sequence[int], *, with_special: bool = False) -> str:
+        """Return the text that `ids` add after `context`. Decoded alone, they might lose their first space."""
+        before, whole = (self.decode(each, with_special=with_special) for each in (context, [*context, *ids]))
+        # Decoders turn a whole run of bytes into replacement characters if any of it is no UTF-8.
+        return whole[len(before) :] if whole.startswith(before) else self.decode(ids, with_special=with_special)
+
     @cached_property
     def _inner_encoder(self) -> "Tokenizer":
         parts = {part: _without_prefix(self.files.pipeline.get(part)) for part in ("normalizer", "pre_tokenizer")}

@@ -1,6 +1,8 @@
 """Score and sample a trained model from Python."""
 
 import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 from executor import ExecutorStep, InputError
@@ -8,9 +10,11 @@ from executor.flags import choose_prefix
 from executor.graph import Graph, Node
 from executor.planning.plan import Plan
 from executor.planning.selection import Selection
-from infra.errors import require_int, require_number, require_type
+from infra.errors import require_choice, require_type
+from steps.config.sampling import Sampling
 from steps.data.tasks import Task
-from steps.inference.model_runner import Messages, ModelRunner, find_model, items_of
+from steps.inference.model_runner import ModelRunner, find_model, items_of
+from steps.inference.writer import Prompt, as_prompt
 from steps.training.model_source import model_source
 from steps.training.own_code.trained_model import RunModel
 
@@ -35,18 +39,38 @@ class LoadedModel:
     def score_task(self, task: Task) -> dict[str, Any]:
         """Score a downstream task. Return each metric with its standard error, and the scores of all `items`."""
         require_type("the task", task, Task)
-        scores = self._runner.score_items(items_of(task))
+        scores = self._runner.score_items(items_of(task), task.answers)
         return scores.as_json() | {"items": scores.items}
 
-    def generate(self, prompt: str, *, tokens: int = 64, temperature: float = 0.8, seed: int = 0) -> str:
-        """Return the text that follows `prompt`, of at most `tokens` tokens. A temperature of 0 takes the likeliest."""
-        _check_sampling(tokens, temperature, seed)
-        return self._runner.sample(prompt, tokens, temperature, seed, is_chat=False)[0]
+    def generate(
+        self, prompt: str | Sequence[Prompt], *, tokens: int = 64, temperature: float = 0.8, **sampling: Any
+    ) -> Any:
+        """Return the text that follows a prompt, or for a list of prompts the list of their texts.
 
-    def chat(self, messages: Messages, *, tokens: int = 64, temperature: float = 0.8, seed: int = 0) -> str:
-        """Return the reply to a user's message, or to a list of messages, each with its `role` and `content`."""
-        _check_sampling(tokens, temperature, seed)
-        return self._runner.sample(messages, tokens, temperature, seed, is_chat=True)[0]
+        Each has at most `tokens` tokens. A temperature of 0 takes the likeliest. The further options are those of
+        `Sampling`: `top_k`, `top_p`, `stop`, `stop_tokens` and `seed`.
+        """
+        is_one = isinstance(prompt, str)
+        return self._write(prompt, is_one, False, {"tokens": tokens, "temperature": temperature} | sampling)
+
+    def chat(
+        self, messages: Prompt | Sequence[Prompt], *, tokens: int = 64, temperature: float = 0.8, **sampling: Any
+    ) -> Any:
+        """Return the reply to a user's message, or to a list of messages, each with its `role` and `content`.
+
+        For a list of either, return the list of replies. The options are those of `generate`.
+        """
+        is_one = not isinstance(messages, list | tuple) or any(isinstance(each, Mapping) for each in messages)
+        return self._write(messages, is_one, True, {"tokens": tokens, "temperature": temperature} | sampling)
+
+    def _write(self, given: Any, is_one: bool, chat: bool, options: dict[str, Any]) -> str | list[str]:
+        for name in options:
+            require_choice("an option of sampling", name, [field.name for field in fields(Sampling)])
+        if not is_one and (isinstance(given, Mapping | bytes) or not isinstance(given, Iterable)):
+            raise InputError(f"generate takes a prompt or a list of prompts, not {given!r:.80}")
+        prompts = [as_prompt(each, chat=chat) for each in ([given] if is_one else given)]
+        texts = [each.text for each in self._runner.write(prompts, Sampling(**options).checked())]
+        return texts[0] if is_one else texts
 
 
 def load_model(
@@ -81,9 +105,3 @@ def _finished_node(step: ExecutorStep, prefix: str) -> Node:
     if not node or not entry or entry.state != "cached":
         raise InputError(f"{step.name} has not finished under {prefix}; run it first, or pass its prefix=")
     return node
-
-
-def _check_sampling(tokens: int, temperature: float, seed: int) -> None:
-    require_int("tokens", tokens)
-    require_number("temperature", temperature)
-    require_int("seed", seed, minimum=0)

@@ -1,10 +1,9 @@
 """Find a stored model, and run it in this process. `load_model`, `stepstone eval` and `stepstone sample` share this."""
 
-import itertools
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,13 +14,16 @@ from infra import InputError
 from infra.errors import require_type
 from infra.storage import normalise, store_for
 from infra.storage.schemes import is_remote
+from steps.config.sampling import Sampling
+from steps.data.answers import Answers
 from steps.data.tasks import Item, Task, as_stored, read_items
 from steps.formats.huggingface.model_families import read_config
-from steps.formats.huggingface.model_settings import stop_ids
 from steps.formats.run_result import read_result
 from steps.formats.task_scores import TaskScores
 from steps.formats.text_encoding import TextEncoder
-from steps.inference.tasks.scoring import chat_template_of, encode_pairs, score_items
+from steps.inference.tasks.open_questions import are_open, score_answers
+from steps.inference.tasks.scoring import encode_pairs, score_items
+from steps.inference.writer import Prompt, Writer, Written
 from steps.training.own_code.trained_model import RunModel
 from steps.weights.fetch import download
 
@@ -29,8 +31,6 @@ if TYPE_CHECKING:
     from steps.core.inference.continuations import ContinuationScorer
     from steps.core.inference.sampling import Sampler
     from steps.core.model.sharded import ShardedModel
-
-Messages = str | Sequence[Mapping[str, str]]
 
 
 class ModelRunner:
@@ -51,7 +51,7 @@ class ModelRunner:
         ids = self._encoder.encode_document(text := _checked("the text", text))
         if len(ids) < 2:
             raise InputError(f"the text has {len(ids)} tokens, and scoring needs two; give it more text")
-        from steps.core.inference.sampling import nats_of_text
+        from steps.core.inference.continuations import nats_of_text
 
         nats, scored, size = nats_of_text(self._model, ids), len(ids) - 1, len(text.encode())
         scores = {"loss": nats / scored, "tokens": scored, "bits_per_byte": nats / math.log(2) / size, "bytes": size}
@@ -61,25 +61,20 @@ class ModelRunner:
         requests = encode_pairs([(_checked("context", context), _checked("continuation", continuation))], self._encoder)
         return self._scorer.score(requests)[0].log_probability
 
-    def score_items(self, items: list[Item]) -> TaskScores:
+    def score_items(self, items: list[Item], answers: Answers) -> TaskScores:
+        if are_open(items):
+            return score_answers(items, answers.checked(), self._writer, self._sampler)
         longest = self._model.config.max_seq_len
         (scores,) = score_items({"the task": items}, self._encoder, self._scorer.score, longest).values()
         return scores
 
-    def sample(self, given: Any, tokens: int, temperature: float, seed: int, *, is_chat: bool) -> tuple[str, int]:
-        """Continue a prompt, or reply to messages. Return the new text, and how many tokens it has."""
-        stops = stop_ids(self.folder, self._encoder.files.separator)
-        if is_chat:
-            template = chat_template_of(self._encoder.files)
-            messages = [{"role": "user", "content": _checked("a message", given)}] if isinstance(given, str) else given
-            prompt, stops = template.prompt_ids(messages), [*stops, template.stop]
-        else:
-            prompt = self._encoder.encode_document(_checked("the prompt", given))
-        if not prompt:
-            raise InputError("the prompt is empty; give it some text to continue")
-        drawn = self._sampler.sample(prompt, tokens, temperature, seed)
-        ids = list(itertools.takewhile(lambda token: token not in stops, drawn))
-        return self._encoder.decode(prompt + ids).removeprefix(self._encoder.decode(prompt)), len(ids)
+    def write(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Written]:
+        encoded = [self._writer.encode(prompt) for prompt in prompts]
+        return self._writer.write(self._sampler, encoded, sampling) if encoded else []
+
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(self.folder, self._encoder)
 
     @cached_property
     def _model(self) -> "ShardedModel":

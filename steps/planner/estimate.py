@@ -11,7 +11,15 @@ from steps.planner.communication import gradient_sync, layer_communication, stag
 from steps.planner.compute import Kernels
 from steps.planner.hardware import GIB, Hardware, in_slices_of
 from steps.planner.layout import RECOMPUTE, SHARDING, Job, Layout, Stage, micro_batches, objection, stages_of
-from steps.planner.memory import jax_memory, megatron_memory, optimized_weights, stage_weights
+from steps.planner.memory import (
+    WeightCounts,
+    jax_memory,
+    megatron_memory,
+    optimized_weights,
+    stage_weights,
+    trained_weights,
+    with_frozen_model,
+)
 
 ALLOCATED_SHARE = 0.94  # The share of an allocator's reserved memory that is allocated. The figure is SimuMax's.
 
@@ -72,7 +80,7 @@ class Estimate:
             "step_seconds": self.step_seconds,
             "peak_memory_gib": self.peak_bytes / GIB,
             "tokens_per_second_per_device": rate,
-            "mfu": 3 * job.shape.flops_per_token(job.seq_len) * rate / peak,
+            "mfu": job.flops_per_token * rate / peak,
             "run_seconds": run_seconds,
             "device_hours": run_seconds and run_seconds * layout.devices / 3600,
             "seconds_by_cause": self.seconds_by_cause,
@@ -153,6 +161,11 @@ def _costs(job: Job, layout: Layout, hardware: Hardware, stage: Stage) -> _Costs
         hardware = in_slices_of(hardware, layout.devices)
     kernels, weights = Kernels(job, layout, hardware), stage_weights(job, layout, stage)
     optimized = optimized_weights(job, layout, weights)
+    if job.adapter_weights:
+        weights, optimized = (
+            WeightCounts(job.adapter_weights // layout.tp, 0, 0),
+            trained_weights(job, layout, optimized),
+        )
     parts = [(1, {"pipeline parallel": stage_to_stage(job, layout, hardware)})]
     if job.runtime == "jax" and micro_batches(job, layout) > 1:
         parts.append((1, kernels.accumulation(optimized)))
@@ -173,4 +186,11 @@ def _costs(job: Job, layout: Layout, hardware: Hardware, stage: Stage) -> _Costs
     memory = (
         jax_memory(job, layout, stage, hardware.kind) if job.runtime == "jax" else megatron_memory(job, layout, stage)
     )
+    if job.has_objective:
+        seconds["recomputation"] += sum(kernels.output().values()) / 3
+    if job.frozen:
+        plain = layout._replace(recompute="none")
+        frozen = _costs(job.of_frozen, plain, hardware, stages_of(job.frozen, plain)[0])
+        seconds["frozen model"] = frozen.micro_batch_seconds / 3
+        memory = with_frozen_model(memory, frozen.bytes_with_one_in_flight, job, layout)
     return _Costs(seconds, per_step, memory)

@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from infra import IdentityConfig
+from infra import IdentityConfig, added_field
 from infra.errors import require_choice, require_int
 from steps.planner.shape import Shape
 
@@ -26,9 +26,24 @@ class Job(IdentityConfig):
     compute_bytes: int = 2
     # Each device's share of the vocabulary is padded to a multiple of this. The default for `megatron` is 128.
     vocab_multiple: int | None = None
-    # Only the `jax` runtime uses these two fields.
+    # Only the `jax` runtime uses the fields below.
     weight_bytes: int = 4
     has_average: bool = False
+    adapter_weights: int = added_field(0)  # If not 0, only so many are trained.
+    has_objective: bool = added_field(False)  # If so, the backward pass computes the logits again.
+    frozen: Shape | None = added_field(None)  # A teacher or a reference, which makes a forward pass on each batch.
+    frozen_is_base: bool = added_field(False)  # Whether its weights are those under the adapter.
+
+    @property
+    def of_frozen(self) -> "Job":
+        """The job of training the frozen model, from whose costs those of its forward pass are taken."""
+        assert self.frozen
+        return replace(self, shape=self.frozen, frozen=None, adapter_weights=0, has_objective=False)
+
+    @property
+    def flops_per_token(self) -> int:
+        frozen = self.frozen.flops_per_token(self.seq_len) if self.frozen else 0
+        return 3 * self.shape.flops_per_token(self.seq_len) + frozen
 
     def check_config(self) -> None:
         self.shape.check_config()
@@ -127,4 +142,6 @@ def objection(job: Job, layout: Layout) -> str | None:
     for what, amount, by, ways in rules:
         if amount % ways:
             return f"{what} ({amount}) must be a multiple of {by} ({ways}); change one of them"
+    if job.frozen and (problem := objection(job.of_frozen, layout)):
+        return f"in the teacher or reference, {problem}"
     return None

@@ -106,6 +106,7 @@ def jax_memory(job: Job, layout: Layout, stage: Stage, platform: str) -> dict[st
     width = 4 if platform == "cpu" else job.compute_bytes  # On a CPU, XLA computes in float32.
     optimized, table = optimized_weights(job, layout, stage_weights(job, layout, stage)), share.vocab * shape.hidden
     saved = sum(count * jax_saved(job, layout, routed, width) for routed, count in stage.kinds)
+    saved *= 1 + shape.predictors / shape.layers
     layer = max(sum(layer_weights(job, layout, routed)) for routed, _ in stage.kinds)
     in_layer = max(_jax_backward(job, layout, routed, width) for routed, _ in stage.kinds)
     in_layer += shape.own_working * max(_stock_saved(job, layout, "none", routed, width) for routed, _ in stage.kinds)
@@ -117,16 +118,38 @@ def jax_memory(job: Job, layout: Layout, stage: Stage, platform: str) -> dict[st
         in_layer += saved * min(period / shape.layers, 1)
     # The loss has a chunk of logits and their gradient. It ends before the layers' gradients take up their room.
     logits = min(share.tokens, most_loss_tokens(share.vocab, platform)) * share.vocab
-    in_loss = (4 + width) * logits + (4 + width) * table - 4 * optimized
+    trained = trained_weights(job, layout, optimized)
+    in_loss = (4 + width) * logits + (4 + width) * table - 4 * trained
+    if job.has_objective:  # Its gradient comes from JAX, which holds more copies of a chunk.
+        in_loss += 8 * logits
+    if job.adapter_weights:  # A layer's sums with the adapter, and their gradients, last only for that layer.
+        in_layer += 8 * layer / layout.fsdp
     # FSDP has a layer's gathered weights, their gradients before those are scattered, and the same for a table.
     gathered = (2 * width + 4) * layer + 4 * table if layout.fsdp > 1 else width * layer
     return {
-        "weights": job.weight_bytes * optimized,
-        "gradients": 4 * optimized * (2 if micro_batches(job, layout) > 1 else 1),
-        "optimizer": (8 + 4 * job.has_average) * optimized,
+        "weights": job.weight_bytes * optimized + 4 * trained * bool(job.adapter_weights),
+        "gradients": 4 * trained * (2 if micro_batches(job, layout) > 1 else 1),
+        "optimizer": (8 + 4 * job.has_average) * trained,
         "activations": saved,
         "backward pass": max(in_layer, in_loss),
         "buffers": gathered,
+    }
+
+
+def trained_weights(job: Job, layout: Layout, optimized: float) -> float:
+    """Count the elements on one device that have gradients. Half of an adapter is split along each of two axes."""
+    return job.adapter_weights * (1 / layout.fsdp + 1 / layout.tp) / 2 if job.adapter_weights else optimized
+
+
+def with_frozen_model(own: dict[str, float], frozen: dict[str, float], job: Job, layout: Layout) -> dict[str, float]:
+    """`frozen` is the memory that training the frozen model would take. It needs its weights, and a layer's room."""
+    assert job.frozen
+    share = share_of(job.of_frozen, layout)
+    outputs = (job.compute_bytes * share.tokens + 4 * share.vocab * (layout.fsdp > 1)) * job.frozen.hidden
+    working = frozen["activations"] / job.frozen.layers + frozen["buffers"] / 2
+    return own | {
+        "frozen model": outputs + (0 if job.frozen_is_base else frozen["weights"]),
+        "backward pass": max(own["backward pass"], working - own["buffers"]),
     }
 
 

@@ -39,6 +39,10 @@ def job_of(rule: UpdateRule) -> Job:
         vocab_multiple=rule.layout.mesh.vocab_multiple,
         weight_bytes=_BYTES_OF[rule.precision.params],
         has_average=rule.ema_beta is not None,
+        adapter_weights=rule.adapter.parameters_for(rule.model) if rule.adapter else 0,
+        has_objective=rule.objective is not None,
+        frozen=Shape.of(rule.frozen.model) if rule.frozen else None,
+        frozen_is_base=rule.compares_with_base,
     )
 
 

@@ -112,8 +112,6 @@ _BY_SWITCH = {
         keep_fp8_transpose_cache moe_router_padding_for_* te_precision_config_file
     """,
     "another optimizer than adam": "sgd_momentum muon_* lion_*",
-    "mtp_num_layers": "mtp_*",
-    "peft_type": "lora_*",
     "perform_rl_step": "rl_* grpo_* langrl_* refit_method",
     "fim_data": "fim_*",
     "use_mup": "mup_*",

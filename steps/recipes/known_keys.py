@@ -66,6 +66,17 @@ HONOURED: dict[str, tuple[type, Any]] = {
     "moe_router_load_balancing_type": (str, "aux_loss"),
     "moe_aux_loss_coeff": (float, 0.0),
     "moe_z_loss_coeff": (float, 0.0),
+    # Multi-token prediction, and FlagScale's LoRA.
+    "mtp_num_layers": (int, None),
+    "mtp_loss_scaling_factor": (float, 0.1),
+    "peft_type": (str, None),
+    "lora_target_modules": (list, ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]),
+    "lora_dim": (int, 8),
+    "lora_alpha": (int, 16),
+    "lora_dropout": (float, 0.0),
+    "lora_dropout_position": (str, "pre"),
+    "lora_in_init_method": (str, "xavier"),
+    "lora_out_init_method": (str, "zero"),
     # Length and optimizer.
     "seed": (int, 1234),
     "micro_batch_size": (int, None),
@@ -147,15 +158,15 @@ def _off(names: str) -> dict[str, Any]:
 # The arguments below would change the model or the result. Each is refused unless it is off or has the value given.
 # If one of these is refused, the parameters cannot be counted either.
 SHAPING: dict[str, Any] = {
-    **dict.fromkeys(["mtp_num_layers", "num_mtp_predictor", "vocab_extra_ids"], 0),
+    **dict.fromkeys(["num_mtp_predictor", "vocab_extra_ids"], 0),
     **dict.fromkeys(["hybrid_attention_ratio", "hybrid_mlp_ratio"], 0),
     "softmax_type": "vanilla",
     **_off("""
         moe_shared_expert_gate use_shared_expert_gate attention_output_gate hybrid_override_pattern hybrid_layer_pattern
         is_hybrid_model spec quick_geglu qk_layernorm_hidden_dim encoder_num_layers decoder_num_layers yaml_cfg
         retro_add_retriever retro_project_dir heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json
-        vision_pretraining peft_type experimental_attention_variant linear_attention_freq enable_mhc_connections
-        moe_latent_size padded_vocab_size
+        vision_pretraining experimental_attention_variant linear_attention_freq enable_mhc_connections
+        moe_latent_size padded_vocab_size mtp_use_repeated_layer mtp_hybrid_override_pattern
     """),
 }
 UNSUPPORTED: dict[str, Any] = {

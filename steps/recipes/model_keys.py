@@ -7,6 +7,7 @@ from typing import Any
 from infra import InputError
 from infra.errors import require_choice, require_number
 from steps.config.model.architecture import Latent
+from steps.config.model.multi_token import MultiToken
 from steps.config.model.positions import Llama3Scaling, YarnScaling
 from steps.config.model.settings import ModelConfig
 from steps.planner import Shape
@@ -52,6 +53,7 @@ def model_of(settings: Settings, vocab_size: int | None) -> ModelConfig | None:
         attention_dropout=settings["attention_dropout"],
         initializer_std=settings["init_method_std"],
         initializer="megatron",
+        multi_token=_multi_token(settings),
         **attention | experts_of(settings, width),
     )
     model.check_config()
@@ -69,8 +71,15 @@ def sizes_of(settings: Settings, model: ModelConfig | None) -> tuple[int | None,
         return None, None
     shape = shape_of(settings, model)
     # In Megatron the norms of queries and keys are of the model's kind, so they may have biases too.
-    qk_biases = shape.layers * 2 * shape.head_size if shape.layer_norm and shape.qk_norm else 0
+    qk_biases = (shape.layers + shape.predictors) * 2 * shape.head_size if shape.layer_norm and shape.qk_norm else 0
     return shape.parameters + qk_biases, shape.flops_per_token(model.max_seq_len)
+
+
+def _multi_token(settings: Settings) -> MultiToken | None:
+    if not settings["mtp_num_layers"]:
+        settings.ignore("it matters only with mtp_num_layers", "mtp_loss_scaling_factor")
+        return None
+    return MultiToken(depth=settings["mtp_num_layers"], loss_weight=settings["mtp_loss_scaling_factor"])
 
 
 def _feed_forward_width(settings: Settings) -> int:

@@ -14,6 +14,7 @@ from steps.config.batch_ramp import sequences_by
 from steps.config.loop_settings import CheckpointConfig, EvalConfig, TrainerConfig
 from steps.config.mesh import MeshConfig
 from steps.inference.evaluate import evaluate_step
+from steps.recipes.adapter_keys import adapter_of
 from steps.recipes.data_keys import check_data_keys, data_of, pairs_of
 from steps.recipes.model_keys import model_of, shape_of, sizes_of
 from steps.recipes.schedule_keys import batch_size_of, optimizer_of, ramp_of, steps_of
@@ -34,6 +35,7 @@ class Recipe:
         self.settings = settings = Settings(file, overrides)
         self.tokenizer = RecipeTokenizer(settings, pairs_of(settings))
         self.model = model_of(settings, self.tokenizer.vocab_size())
+        self.adapter = adapter_of(settings, self.model)
         self.batch_size = batch_size_of(settings)
         self.ramp = ramp_of(settings, self.batch_size)
         self.steps = steps_of(settings, self.batch_size, self.ramp)
@@ -102,6 +104,7 @@ class Recipe:
             "steps": self.steps,
             "compute_bytes": 2 if settings["bf16"] or settings["fp16"] else 4,
             "vocab_multiple": settings["make_vocab_size_divisible_by"],
+            "adapter_weights": self.adapter.parameters_for(self.model) if self.adapter else 0,
         }
 
     def to_steps(self, resources: ResourceConfig) -> list[ExecutorStep]:
@@ -124,6 +127,7 @@ class Recipe:
             optimizer=self.optimizer,
             trainer=trainer,
             initial_weights=self.initial_weights,
+            adapter=self.adapter,
             eval=EvalConfig(
                 steps_per_eval=settings["eval_interval"] or self.steps, max_eval_batches=settings["eval_iters"] or 1
             ),
@@ -168,6 +172,9 @@ class Recipe:
         settings, place = self.settings, self._empty_load
         if "pretrained_checkpoint" in settings or ("load" in settings and not place):
             return  # That key is refused or missing already.
+        if settings["peft_type"]:
+            settings.mark("load", "missing", "an adapter changes trained weights; pass load=FOLDER, or peft_type=null")
+            return
         values = {key.name: key.value for key in settings.keys if key.key.partition(".")[0] != "experiment"}
         signs = _SIGNS_OF_WEIGHTS if place else _SIGNS_OF_WEIGHTS[:1]
         if sign := next((name for name in signs if values.get(name)), None):

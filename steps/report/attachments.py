@@ -14,7 +14,7 @@ from infra.units import format_bytes
 _FIGURE_TYPES = {".plotly.json": "plotly", ".svg": "image/svg+xml", ".png": "image/png", ".jpg": "image/jpeg"}
 _MOST_FIGURES, _FIGURE_BYTES = 40, 2**24  # The byte limit is for all figures together.
 _MOST_SUMMARIES, _SUMMARY_BYTES = 40, 2**14  # The byte limit is for each summary.
-_VERDICT_FILES = ("verdict.json", "comparison.json", "mixture.json", "coordinates.json")
+_VERDICT_FILES = ("verdict.json", "comparison.json", "mixture.json", "rewards.json", "coordinates.json")
 _MOST_VERDICTS = 10
 
 # Plotly's WebGL traces need `eval`, and its maps need a server. The page allows neither.

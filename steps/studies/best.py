@@ -87,7 +87,7 @@ def learning_rate_search(
     require_int("max_trials, which counts each of the reps,", cap, minimum=reps)
     require_number("the first learning_rate", first := plain.optimizer.learning_rate, low=1e-30)
     if metric.startswith("eval"):
-        require_held_out(plain, name)
+        require_held_out(plain, name, metric)
 
     def decide() -> Deciding:
         finished: dict[str, list[Finished]] = {}

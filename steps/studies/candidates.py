@@ -1,7 +1,7 @@
 """Read the scores by which a search ranks runs, task steps, evaluations or a user's own scoring steps."""
 
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from executor import ExecutorStep, Finished, InputError, InputName
@@ -84,13 +84,19 @@ def check_metric(steps: Sequence[ExecutorStep], metric: Metric, maximize: bool) 
     Reading(metric, higher_is_better(metric), {}).sign(maximize)
     for step in steps:
         if kind == "runs" and metric.startswith("eval"):
-            require_held_out(config_of(step, "a search"), step.name)
+            require_held_out(config_of(step, "a search"), step.name, metric)
         # Only the harness knows the metrics of its tasks.
         if kind == "task steps" and not isinstance(step.config.tasks.get(metric.partition("/")[0]), HarnessTask):
-            require_choice("metric", metric, [f"{task}/{name}" for task in step.config.tasks for name in METRICS])
+            require_choice("metric", metric, list(_metrics_of_tasks(step.config.tasks)))
     is_held_out = kind in ("runs", "evaluations") and metric.startswith("eval")
     if is_held_out and not agree(evaluations := [evaluation_of(step) for step in steps]):
         scoring_steps(evaluations)
+
+
+def _metrics_of_tasks(tasks: Mapping[str, Any]) -> Iterator[str]:
+    for label, task in tasks.items():
+        further = [] if isinstance(task, HarnessTask) else task.answers.metrics
+        yield from (f"{label}/{name}" for name in dict.fromkeys([*METRICS, *further]))
 
 
 def require_logged(run: ExecutorStep, metric: Metric) -> None:
@@ -99,7 +105,8 @@ def require_logged(run: ExecutorStep, metric: Metric) -> None:
         return
     sets = ["", "macro_", *(f"{name}/" for name in config_of(run, "a search").data.validation)]
     names = [f"{prefix}/{each}{kind}" for prefix in ("eval", "eval_ema") for each in sets for kind in ("loss", "bpb")]
-    if metric not in names:
+    # An objective names its own figures.
+    if metric not in names and not (config_of(run, "a search").objective and metric.startswith("eval")):
         raise InputError(f"a run has no metric {metric!r}; {suggest(metric, names)}")
 
 
@@ -149,6 +156,10 @@ def _of_runs(runs: Sequence[Finished], metric: Metric) -> Generator[Any, Any, tu
         first, *others = (config_of(run.step, "best_step").data for run in runs)
         if not all(same_identity(first, other) for other in others):
             raise InputError("train/loss does not compare between runs that train on different data; use eval/loss")
+    if isinstance(metric, str) and metric.endswith(("train/loss", "/objective")):
+        objective, *further = (config_of(run.step, "best_step").objective for run in runs)
+        if not all(same_identity(objective, other) for other in further):
+            raise InputError(f"{metric} does not compare between runs with different objectives; use another metric")
     if lacking or (isinstance(metric, str) and not metric.startswith("eval")):
         return {run.step: require_result(run.path) for run in runs}, lacking
     return (yield from await_like_results(runs)), ""

@@ -17,7 +17,7 @@ from steps.studies.figures import DASHES, figure_of, line
 from steps.studies.outputs import write_findings, write_for_people
 from steps.studies.scaling.rules import ScalingRules, checked_rules, scalable
 from steps.training.config import TrainConfig, resolve
-from steps.training.given_runs import after_mixtures
+from steps.training.given_runs import after_mixtures, require_plain_training
 from steps.training.train_step import train_step
 
 _LARGEST_EXPONENT = 0.3  # Without μP, the change grows with the width's root or faster.
@@ -57,6 +57,7 @@ def coordinate_check_step(
     if not given or max(given) < _LEAST_RANGE * min(given):
         raise InputError(f"the largest width must be {_LEAST_RANGE} times the smallest or more, and they are {given}")
     config, rules = scalable(config), replace(checked_rules(rules), depth_exponent=0)
+    require_plain_training(config, "coordinate_check_step")
 
     def at_width(width: int) -> TrainConfig:
         wide = replace(config, model=rules.model_at(config.model, width))

@@ -8,6 +8,7 @@ from executor import ExecutorStep, InputError, InputName, unwrap_versioned_value
 from steps.config.loop_settings import EvalConfig
 from steps.config.mixture import Mixture, Portion
 from steps.config.model.settings import ModelConfig, own_measures
+from steps.config.objectives import Objective, why_data_does_not_suit
 from steps.data.tokens.tokenize import TokenizeConfig
 from steps.formats.tokens.run_conversations import trained_tokens
 from steps.training.config import TrainConfig
@@ -47,6 +48,17 @@ def caches_to_cut(sets: Iterable[Any], may_cut: Any) -> tuple[Any, ...]:
     return *stated, *(each for each in may_cut if not _chat_steps([each]))
 
 
+def check_declared_kinds(config: TrainConfig) -> None:
+    """Check that the steps which make the run's tokens give what its objective reads."""
+    if not _trained(config.data) or not isinstance(config.objective, Objective | None):
+        return
+    for name, tokens in trained_tokens(config.data).items():
+        if isinstance(made := getattr(_step_of(tokens), "config", None), TokenizeConfig) and (
+            problem := why_data_does_not_suit(name, getattr(made.format, "holds", None), config.objective)
+        ):
+            raise InputError(problem)
+
+
 def declares_conversations(data: Mixture) -> bool:
     """Whether a step that tokenizes conversations is among the components that are trained on."""
     return bool(_chat_steps(_trained(data)))
@@ -65,8 +77,12 @@ def _trained(data: Any) -> list[Any]:
 def _chat_steps(sets: Iterable[Any]) -> list[ExecutorStep]:
     found = []
     for tokens in unwrap_versioned_value(list(sets)):
-        step = tokens.tokens if isinstance(tokens, Portion) else tokens
-        step = step.step if isinstance(step, InputName) else step
+        step = _step_of(tokens)
         if isinstance(step, ExecutorStep) and isinstance(step.config, TokenizeConfig) and step.config.format:
             found.append(step)
     return found
+
+
+def _step_of(tokens: Any) -> Any:
+    step = tokens.tokens if isinstance(tokens, Portion) else tokens
+    return step.step if isinstance(step, InputName) else step

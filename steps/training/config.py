@@ -1,20 +1,23 @@
 """A training run as a user declares it, and the `ResolvedRun` that is derived from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from infra import IdentityConfig, InputError, ResourceConfig, added_field, recorded_field, runtime_field
 from infra.errors import require_int, require_number, require_type
 from infra.fields import ADDED
+from steps.config.adapter import Lora
 from steps.config.batch_ramp import BatchRamp
-from steps.config.branch import Branch
+from steps.config.branch import Branch, Origin
 from steps.config.loop_settings import EvalConfig, TrainerConfig
 from steps.config.mixture import Mixture
 from steps.config.model.settings import ModelConfig
+from steps.config.objectives import Objective, kind_read_by
 from steps.config.optimizer import AdamConfig, OptimizerConfig, require_mup_exponents
 from steps.config.precision import Precision
 from steps.config.resolved_run import (
+    FrozenModel,
     HeldOutScoring,
     LayoutRequest,
     Recompute,
@@ -28,6 +31,7 @@ from steps.config.resolved_run import (
 from steps.config.run_length import Inherited, RunLength, Windowing
 from steps.config.tracker_protocol import Tracker
 from steps.planner.run_layout import hardware_for, training_layout
+from steps.training.own_code.trained_model import RunModel
 
 _RECOMPUTE: dict[object, Recompute] = {False: "none", "selective": "selective", True: "full"}
 
@@ -48,6 +52,8 @@ class TrainConfig(IdentityConfig):
     optimizer: OptimizerConfig = field(default_factory=AdamConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     initial_weights: Any = None  # A step, or a path, with a Hugging Face model.
+    objective: Objective | None = added_field(None)  # By default, the cross-entropy of the next token.
+    adapter: Lora | None = added_field(None)  # If set, only this is trained.
     branch: Branch | None = None  # `branch_step` fills this in.
     eval: EvalConfig = recorded_field(default=EvalConfig())
     output_path: Any = runtime_field(default=None)
@@ -56,6 +62,8 @@ class TrainConfig(IdentityConfig):
     tracker: Tracker | Sequence[Tracker] | None = runtime_field(default=None)
     # The caches of conversations of which any share may be cut. `train_step` adds those whose `Chat` states `too_long`.
     may_cut: Sequence[Any] = runtime_field(default=(), metadata={ADDED: ()})
+    # `train_step` finds out which model the objective's teacher or reference is.
+    frozen_model: RunModel | None = runtime_field(default=None, metadata={ADDED: None})
 
     @property
     def inherited_steps(self) -> int:
@@ -121,9 +129,46 @@ class TrainConfig(IdentityConfig):
             raise InputError("with eval_current off and no average to evaluate, nothing would be; set ema_beta")
         if self.model.mup:
             require_mup_exponents(self.optimizer)
+        self._check_objective_and_adapter()
         self.trainer.mesh.check_model(self.model)
         if self.resources.chips:  # Only a worker knows how many CPU devices there are.
             training_layout(update_rule_of(self), hardware_for(self.resources), self.resources.chips)
+
+    def _check_objective_and_adapter(self) -> None:
+        if (objective := self.objective) is not None:
+            require_type("objective", objective, Objective)
+            objective.check_config()
+            if self.trainer.z_loss_weight:
+                raise InputError("z_loss_weight is a part of next-token prediction; with an objective, set it to 0")
+            if self.model.multi_token and objective.reads != "text":
+                raise InputError(f"multi_token would learn {objective.reads} as text to imitate; set it to None")
+        if (adapter := self.adapter) is not None:
+            require_type("adapter", adapter, Lora)
+            adapter.check_config()
+            adapter.check_targets(self.model)
+            if origin_of(self).weights is None:
+                raise InputError(
+                    "an adapter changes trained weights, and this run has none; "
+                    "set initial_weights, or use branch_step(weights_only=True)"
+                )
+
+
+def origin_of(config: TrainConfig) -> Origin:
+    if branch := config.branch:
+        return branch.origin or Origin(branch.run, branch.step, config.seed)
+    return Origin(config.initial_weights, None, config.seed)
+
+
+def frozen_of(config: TrainConfig) -> FrozenModel | None:
+    """Return the objective's frozen model as it runs: on the run's sequences, and with no multi-token prediction."""
+    if not isinstance(config.objective, Objective) or config.objective.frozen is None:
+        return None
+    if config.objective.frozen is Objective.INITIAL_WEIGHTS:
+        return FrozenModel(config.model, is_initial=True)
+    if not (known := config.frozen_model) or not (model := known.stock or (known.declared and known.declared.load())):
+        raise InputError("only train_step can run an objective with a teacher or a reference; drop the objective")
+    sequences = {name: getattr(config.model, name) for name in ("max_seq_len", "mask_documents")}
+    return FrozenModel(replace(model, multi_token=None, **sequences), is_initial=False)
 
 
 def length_of(config: TrainConfig) -> RunLength:
@@ -131,7 +176,9 @@ def length_of(config: TrainConfig) -> RunLength:
     inherited = (
         Inherited(config.inherited_steps, branch.tokens, branch.flops, branch.read_before) if branch else Inherited()
     )
-    return RunLength(config.steps, config.batch_size, config.batch_ramp, windowing, inherited)
+    frozen = frozen_of(config)
+    frozen_flops = replace(frozen.model, multi_token=None).flops_per_token if frozen else 0
+    return RunLength(config.steps, config.batch_size, config.batch_ramp, windowing, inherited, frozen_flops)
 
 
 def update_rule_of(config: TrainConfig) -> UpdateRule:
@@ -148,16 +195,20 @@ def update_rule_of(config: TrainConfig) -> UpdateRule:
         loss_scale=trainer.loss_scale,
         steps_per_dispatch=trainer.steps_per_dispatch,
         layout=LayoutRequest(trainer.mesh, trainer.micro_batch_size, _RECOMPUTE.get(trainer.remat)),
+        objective=config.objective,
+        frozen=frozen_of(config),
+        adapter=config.adapter,
     )
 
 
 def resolve(config: TrainConfig) -> ResolvedRun:
     """Take a config as the executor hands it to a hook or a worker, with paths in place of its steps."""
     update, trainer, evaluation = update_rule_of(config), config.trainer, config.eval
+    given = config.objective.frozen if config.objective and update.frozen and not update.frozen.is_initial else None
     return ResolvedRun(
         folder=config.output_path,
         update=update,
-        data=RunData(config.data, update.length, config.seed),
+        data=RunData(config.data, update.length, config.seed, kind_read_by(config.objective)),
         scoring=HeldOutScoring(
             sets=config.data.validation,
             windowing=update.length.windowing,
@@ -165,7 +216,7 @@ def resolve(config: TrainConfig) -> ResolvedRun:
             of_weights=evaluation.eval_current,
             of_average=evaluation.eval_ema and trainer.ema_beta is not None,
         ),
-        start=Start(config.branch, config.initial_weights, config.data.drops_begin_token),
+        start=Start(config.branch, config.initial_weights, config.data.drops_begin_token, origin_of(config), given),
         timetable=Timetable(
             steps=config.steps,
             steps_per_dispatch=trainer.steps_per_dispatch,

@@ -40,7 +40,18 @@ def by_label(runs: Runs, taker: str) -> dict[str, list[ExecutorStep]]:
     return {label: list(each) if isinstance(each, Sequence) else [each] for label, each in runs.items()}
 
 
-def require_held_out(config: TrainConfig, name: str) -> None:
+def require_plain_training(config: TrainConfig, taker: str) -> None:
+    if unwrap_versioned_value(config.objective) or unwrap_versioned_value(config.adapter):
+        raise InputError(f"{taker} measures next-token prediction by all weights; drop the objective and the adapter")
+
+
+def require_held_out(config: TrainConfig, name: str, metric: str = "eval/loss") -> None:
+    """Check that runs can be compared by a held-out `metric`."""
+    if (kind := getattr(config.objective, "reads", "text")) != "text" and metric.endswith(("loss", "bpb")):
+        raise InputError(
+            f"{metric} is a cross-entropy, which {name!r} does not aim to lower, since it trains on {kind}; "
+            'compare task_steps of the runs, or give a search another metric, such as "eval/accuracy"'
+        )
     if not config.data.validation:
         raise InputError(f"runs are compared on held-out text, and {name!r} has none; add validation to its Mixture")
 

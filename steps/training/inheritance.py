@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from executor import InputError
 from executor.identity.comparison import same_identity
 from infra.errors import require_int, require_type
+from steps.config.adapter import Lora
 from steps.config.branch import Branch
 from steps.config.mixture import Mixture
+from steps.config.model.multi_token import depth_of
 from steps.config.model.settings import ModelConfig, declaring_methods, own_measures
 from steps.config.model.structure import changeable_fields, differences_in_structure
+from steps.config.objectives import Objective
 from steps.config.optimizer import OptimizerConfig, rules_of
-from steps.training.config import TrainConfig
+from steps.training.config import TrainConfig, origin_of
 from steps.training.given_runs import config_of
 
 
@@ -38,10 +41,15 @@ def fit_branch(branch: Branch, config: TrainConfig) -> Branch:
         )
     if config.initial_weights:
         raise InputError("a branch starts from its parent's weights; drop initial_weights")
+    if config.adapter is not None:
+        require_type("adapter", config.adapter, Lora)
+        config.adapter.check_config()
     if branch.weights_only:
         return branch
     if _kinds_of(config.optimizer) != _kinds_of(parent.optimizer):
         raise InputError(f"another optimizer cannot take over the state of {branch.run.name}; pass weights_only=True")
+    if problem := _why_state_differs(config, parent):
+        raise InputError(f"{problem}, so it cannot take over the state of {branch.run.name}; pass weights_only=True")
     ours, theirs = config.trainer, parent.trainer
     shared = {
         "optimizer": True,
@@ -54,7 +62,25 @@ def fit_branch(branch: Branch, config: TrainConfig) -> Branch:
         (*_discontinuities(config, parent, branch.step),),
     )
     read = (*_read_before(config, parent, branch.step),)
-    return dataclasses.replace(branch, parts=parts, tokens=tokens, flops=flops, warnings=warnings, read_before=read)
+    origin = origin_of(parent) if config.adapter or _compares_with_start(config) else None
+    return dataclasses.replace(
+        branch, parts=parts, tokens=tokens, flops=flops, warnings=warnings, read_before=read, origin=origin
+    )
+
+
+def _why_state_differs(config: TrainConfig, parent: TrainConfig) -> str | None:
+    ours, theirs = (each and (each.rank, each.scale, each.patterns) for each in (config.adapter, parent.adapter))
+    if ours != theirs:
+        return "the branch has another adapter"
+    if depth_of(config.model.multi_token) != depth_of(parent.model.multi_token):
+        return "the branch has another depth of multi_token"
+    if _compares_with_start(config) and not _compares_with_start(parent):
+        return "the branch's objective compares with its initial weights, and its parent's does not"
+    return None
+
+
+def _compares_with_start(config: TrainConfig) -> bool:
+    return isinstance(config.objective, Objective) and config.objective.frozen is Objective.INITIAL_WEIGHTS
 
 
 def _kinds_of(optimizer: OptimizerConfig) -> object:

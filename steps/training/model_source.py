@@ -1,12 +1,16 @@
 """Say what kind of model a step was given. Nothing here is stored, and no file is read."""
 
 import functools
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from executor import ExecutorStep, unwrap_versioned_value
+from executor import ExecutorStep, InputError, unwrap_versioned_value
 from executor.records.state import StepSpec
 from executor.search import SearchStep
+from infra.storage.schemes import is_on_hub, is_remote
+from steps.data.sources.source import as_input
 from steps.training.config import TrainConfig
 
 _FIELDS_OF_A_RUN = {"model", "data", "optimizer", "trainer", "steps", "batch_size"}
@@ -30,6 +34,18 @@ class ModelSource:
 
 def model_source(given: Any) -> ModelSource:
     return _source_of_step(given) if isinstance(given, ExecutorStep) else ModelSource("other")
+
+
+def as_model(model: Any) -> Any:
+    """Check a step or a folder that is given as a model, and return it as a config holds it."""
+    is_path = isinstance(model, str | os.PathLike) and not is_on_hub(str(model))
+    if is_path and (is_remote(str(model)) or os.path.isdir(os.path.expanduser(model))):
+        return as_input(model)
+    if is_path or isinstance(model, str | list | tuple | Mapping) or model is None:
+        raise InputError(
+            f"a model is one step or one folder, and {model!r:.80} is neither; for the hub, use fetch_model_step"
+        )
+    return model
 
 
 def training_config(given: Any) -> TrainConfig | None:

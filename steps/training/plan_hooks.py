@@ -5,21 +5,27 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from executor import Hooks, InputError
+from executor import ExecutorStep, Hooks, InputError, InputName
 from infra.storage import store_for
-from infra.units import format_bytes, format_hours, format_seconds
+from infra.units import format_bytes, format_count, format_hours, format_seconds
 from steps.config.branch import Branch
 from steps.config.mixture import Portion, folder_of
 from steps.config.model.settings import own_measures
 from steps.config.optimizer import OptimizerConfig
-from steps.config.resolved_run import ResolvedRun
+from steps.config.resolved_run import ResolvedRun, UpdateRule
 from steps.formats.checkpoint_files import check_location
 from steps.formats.huggingface.model_families import check_weights_suit
 from steps.formats.outdated_scores import only_touch_evaluation
 from steps.formats.run_result import RunResult, read_result
 from steps.formats.skipped_steps import SKIPPED
 from steps.formats.tokens.cache_description import CacheDescription, check_separators, read_description
-from steps.formats.tokens.run_conversations import check_lengths, counts_of, trains_on_conversations, why_too_long
+from steps.formats.tokens.run_conversations import (
+    check_kinds,
+    check_lengths,
+    counts_of,
+    trains_on_conversations,
+    why_too_long,
+)
 from steps.formats.tokens.text_rules import check_vocabulary
 from steps.planner import Estimate
 from steps.planner.hardware import GIB
@@ -31,20 +37,21 @@ from steps.training.checks.epochs import check_epochs, why_too_many_epochs
 from steps.training.checks.useless_settings import useless_settings, why_router_is_untrained
 from steps.training.checks.weight_groups import check_groups, describe_groups
 from steps.training.compiling import compile_elsewhere, summarise_compiled
-from steps.training.config import TrainConfig, resolve
+from steps.training.config import TrainConfig, origin_of, resolve
 
 T = TypeVar("T")
 
 
 def hooks_for(declared: DeclaredInputs) -> Hooks[TrainConfig]:
-    """The config itself checks its values, and asks a parent to keep a checkpoint."""
+    """The config itself checks its values."""
     return Hooks(
         check_inputs=_on_resolved(check_inputs, declared=declared),
         describe_work=_on_resolved(describe_work, declared=declared),
         advise=_on_resolved(advise),
         compile_work=_on_resolved(compile_work, declared=declared),
         carries_on_despite=_carries_on_despite,
-        reads_checkpoints_of=TrainConfig.starts_from,
+        starts_from=functools.partial(_starts_from, declared=declared),
+        reads_checkpoints_of=_reads_checkpoints_of,
         check_earlier_output=_on_resolved(check_earlier_output),
     )
 
@@ -56,6 +63,22 @@ def _on_resolved(hook: Callable[..., T], **given: DeclaredInputs) -> Callable[..
 
 def _call_resolved(hook: Callable[..., T], config: TrainConfig, *arguments: Any) -> T:
     return hook(resolve(config), *arguments)
+
+
+def _starts_from(config: TrainConfig, declared: DeclaredInputs) -> dict[str, int]:
+    """Ask to keep a branch's checkpoint, and the step that has the base of an adapter or the initial reference."""
+    origin, given = origin_of(config), declared.origin
+    is_needed = config.adapter or (config.branch and config.branch.origin)
+    if not is_needed or not isinstance(given.step if isinstance(given, InputName) else given, ExecutorStep):
+        return config.starts_from()
+    folder = origin.weights.removesuffix(f"/{given.name}") if isinstance(given, InputName) else origin.weights
+    return {folder: origin.step or 0} | config.starts_from()
+
+
+def _reads_checkpoints_of(config: TrainConfig) -> list[str]:
+    start = resolve(config).start
+    further = [start.origin.weights if start.origin.step else None, start.frozen]
+    return [*config.starts_from(), *filter(None, further)]
 
 
 def check_inputs(run: ResolvedRun, declared: DeclaredInputs) -> None:
@@ -77,6 +100,7 @@ def check_inputs(run: ResolvedRun, declared: DeclaredInputs) -> None:
             check_vocabulary(folder, description.vocabulary.size, model.vocab_size)
             if model.mask_documents and not description.has_separators:
                 check_separators(folder)
+    check_kinds(run)
     check_lengths(run)
     check_epochs(run.data)
 
@@ -86,7 +110,7 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
     encodings = check_encodings(run, declared)
     warnings += [*useless_settings(run.update, run.start.branch), *encodings.errors, *encodings.warnings]
     warnings += filter(None, [declared.leak, own_measures(run.update.model).problem, why_too_many_epochs(run.data)])
-    check_groups(run.update.model, run.update.optimizer)
+    check_groups(run.update)
     result = _stored_result(run) if run.update.loss_scale else None
     if result and SKIPPED not in result.metrics and result.outcome == "diverged":  # Its record says that it succeeded.
         warnings.append("it has diverged, or has skipped too many steps to count as trained")
@@ -99,7 +123,8 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
         "training": figures | {"tokens": figures["tokens"] - padding},
         "estimate": _summarise_estimate(estimate),
         "sources": sources,
-        **describe_groups(run.update.model, run.update.optimizer),
+        **_describe_further_models(run.update),
+        **describe_groups(run.update),
         "warnings": warnings,
     }
     if branch := run.start.branch:
@@ -142,6 +167,20 @@ def advise(run: ResolvedRun, changed: Collection[str], earlier: str) -> list[str
         return None
     result = read_result(earlier) if set(changed) == {"steps"} else None
     return [_suggest_branch(result, run.update.optimizer, run.update.length.steps)] if result else []
+
+
+def _describe_further_models(rule: UpdateRule) -> dict[str, Any]:
+    topics = {}
+    if rule.adapter:
+        count = rule.adapter.parameters_for(rule.model)
+        topics["adapter"] = {"parameters": count, "summary": f"trains {count:,} weights, at rank {rule.adapter.rank}"}
+    if rule.frozen:
+        count, share = rule.frozen.model.parameters, rule.length.frozen_flops / rule.length.flops_for(1, rule.model)
+        summary = (
+            f"{'its initial' if rule.frozen.is_initial else format_count(count)} weights, {share:.0%} of the FLOPs"
+        )
+        topics["frozen model"] = {"parameters": count, "flops_per_token": rule.length.frozen_flops, "summary": summary}
+    return topics
 
 
 def _planned_layout(run: ResolvedRun) -> Estimate:

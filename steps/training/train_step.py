@@ -17,9 +17,10 @@ from steps.config.mixture import Component, Mixture, Portion
 from steps.data.sources.source import as_input
 from steps.shipped import shipped_step
 from steps.training.canonical import canonical
-from steps.training.chat_runs import training_version, with_chat_settings
+from steps.training.chat_runs import check_declared_kinds, training_version, with_chat_settings
 from steps.training.checks.declared_inputs import DeclaredInputs
 from steps.training.config import TrainConfig, resolve
+from steps.training.frozen_model import with_frozen_model, with_stored_frozen_model
 from steps.training.given_runs import after_mixtures
 from steps.training.inheritance import fit_branch
 from steps.training.model_source import model_source
@@ -42,7 +43,9 @@ def train_step(name: str, config: TrainConfig, **options: Any) -> ExecutorStep:
     if model_source(config.initial_weights).kind == "run":
         raise InputError("initial_weights is for Hugging Face models; for a run, use branch_step(weights_only=True)")
     config = dataclasses.replace(canonical(config), initial_weights=as_input(config.initial_weights))
+    config = with_frozen_model(config)
     declared = unwrap_versioned_value(config)
+    check_declared_kinds(declared)
     config = with_chat_settings(config, declared)
     run_id = declared.run_id or name
     trainer = config.trainer
@@ -77,4 +80,4 @@ def _with_caps(data: Any) -> Any:
 
 
 def _train(config: TrainConfig) -> None:
-    train_in_worker(resolve(config))
+    train_in_worker(resolve(with_stored_frozen_model(config)))

@@ -15,6 +15,16 @@ from steps.formats.summary_file import write_summary
 from steps.training.checks.epochs import check_epochs
 from steps.training.own_code.stored_blocks import prepare_to_store
 
+_IN_SUMMARY = (
+    "train/loss",
+    "train/accuracy",
+    "eval/loss",
+    "eval/bpb",
+    "eval/objective",
+    "eval/margin",
+    "eval/accuracy",
+)
+
 
 def join_gang(resources: ResourceConfig, *, compile_cache: str | None = None) -> None:
     """Start JAX on `resources`, joined with the step's other hosts. Call this in a step that you write yourself."""
@@ -80,6 +90,6 @@ def _keep_with_weights(run: ResolvedRun, store_code: Callable[[str], None] | Non
 
 
 def _summary_of(name: str, result: RunResult) -> str:
-    shown = [metric for metric in ("train/loss", "eval/loss", "eval/bpb") if result.metrics.get(metric)]
+    shown = [metric for metric in _IN_SUMMARY if result.metrics.get(metric) is not None]
     figures = [f"{metric} {result.metrics[metric]:.4f}" for metric in shown]
     return ", ".join([f"{name}: {result.outcome} at step {result.step:,}", *figures])

@@ -1,8 +1,8 @@
 """A model as the matrices and vectors of each kind of layer. All counts of parameters and FLOPs come from here."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from infra import IdentityConfig, InputError, added_field
 from infra.errors import require_int
@@ -83,6 +83,7 @@ class Architecture(IdentityConfig):
     rope_pattern: str = added_field("R")
     delta_net: DeltaNet | None = added_field(None)
     delta_pattern: str = added_field("D")
+    predictors: int = added_field(0)  # The depth of multi-token prediction.
     # What a user's own blocks have beyond the stock ones, over all layers. Either may be negative.
     own_weights: int = added_field(0)
     own_flops: int = added_field(0)
@@ -162,18 +163,37 @@ class Architecture(IdentityConfig):
     def delta_layers(self) -> int:
         return sum(map(self._is_delta, range(self.layers)))
 
-    @property
+    @cached_property
     def further_weights(self) -> int:
         """Count the weights beyond those of a model whose layers are all stock layers with attention."""
-        if not (delta := self.delta_net):
-            return self.own_weights
-        vectors = delta.other_weights - self._attention_vectors()
-        return self.own_weights + self.delta_layers * (self._further_matrices(delta) + vectors)
+        count = self.own_weights
+        if delta := self.delta_net:
+            count += self.delta_layers * (
+                self._further_matrices(delta) + delta.other_weights - self._attention_vectors()
+            )
+        if self.predictors:
+            block = self._like_last_layer.parameters - replace(self._like_last_layer, layers=0).parameters
+            count += self.predictors * (block + 2 * self.hidden**2 + 3 * self._norm_size)
+        return count
 
     def further_flops(self, seq_len: int) -> int:
-        if not (delta := self.delta_net):
-            return self.own_flops
-        return self.own_flops + self.delta_layers * (2 * self._further_matrices(delta) + delta.mixing_flops(seq_len))
+        flops = self.own_flops
+        if delta := self.delta_net:
+            flops += self.delta_layers * (2 * self._further_matrices(delta) + delta.mixing_flops(seq_len))
+        if self.predictors:
+            flops += self.predictors * (self._like_last_layer.flops_per_token(seq_len) + 4 * self.hidden**2)
+        return flops
+
+    @cached_property
+    def _like_last_layer(self) -> "Architecture":
+        """A model of one stock layer, with an output layer."""
+        last = self.layers - 1
+        patterns: dict[str, Any] = {
+            name: letter_of(last, getattr(self, name)) for name in ("window_pattern", "delta_pattern")
+        }
+        dense = 1 - self.routed_among(last, 1)
+        changes: dict[str, Any] = {"dense_layers": dense, "experts_every": 1, "own_weights": 0, "own_flops": 0}
+        return replace(self, layers=1, predictors=0, **changes, **patterns)
 
     def weights(self, experts: int) -> int:
         """Count the elements of all layers' matrices, with `experts` experts in each routed layer."""

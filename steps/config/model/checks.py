@@ -6,6 +6,7 @@ from infra import InputError
 from infra.errors import require_choice, require_int, require_number, require_type
 from steps.config.model.architecture import Latent, is_routed
 from steps.config.model.delta_net import DeltaNet
+from steps.config.model.multi_token import MultiToken
 from steps.config.model.mup import check_mup
 from steps.config.model.positions import RelativePositions, check_scaling
 
@@ -33,7 +34,7 @@ _EXCLUDED = {
     "relative_positions": "latent_attention local_rope_theta rope_fraction rope_pattern",
     "latent_attention": "qk_norm qkv_bias bias rope_fraction rope_pattern attention_gate",
     "parallel_residual": "residual_alpha",
-    "unit_scale": "delta_net mup",
+    "unit_scale": "delta_net mup multi_token",
 }
 # For each pattern: its two letters, an example, and the option that the first letter gives a layer.
 _PATTERNS = {
@@ -96,6 +97,13 @@ def _check_values(model: Any) -> None:
     if model.delta_net is not None:
         require_type("delta_net", model.delta_net, DeltaNet)
         model.delta_net.check_config()
+    if model.multi_token is not None:
+        require_type("multi_token", model.multi_token, MultiToken)
+        model.multi_token.check_config()
+        if model.multi_token.depth + 2 > model.max_seq_len:
+            raise InputError(
+                f"a multi_token.depth of {model.multi_token.depth:,} has no target in a sequence; lower it"
+            )
     if model.mup is not None:
         check_mup(model)
     if model.parallel_residual and model.norm_placement == "post":

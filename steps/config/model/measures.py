@@ -20,3 +20,4 @@ class Measures(NamedTuple):
     averages_tokens: bool = False  # Whether a part reports a mean over tokens, from which padding is left out.
     problem: str | None = None  # Why the model cannot be trained.
     earlier_fault: str | None = None  # What release 9edbce0 got wrong in a run of this model.
+    matrices: Sequence[tuple[str, int, int, int]] = ()  # Each is a `NamedMatrix`.

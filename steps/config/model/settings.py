@@ -11,6 +11,7 @@ from steps.config.model.architecture import Architecture, Latent, is_local, is_r
 from steps.config.model.checks import GATED_ACTIVATIONS, check_model
 from steps.config.model.delta_net import DeltaNet
 from steps.config.model.measures import Measures
+from steps.config.model.multi_token import MultiToken, depth_of
 from steps.config.model.mup import Mup, attention_scale_of
 from steps.config.model.positions import LinearScaling, Llama3Scaling, RelativePositions, RopeScaling, YarnScaling
 
@@ -57,6 +58,7 @@ class ModelConfig(IdentityConfig):
     dropout: float = added_field(0.0)  # It applies to the embeddings and to the output of each residual branch.
     parallel_residual: bool = added_field(False)  # Attention and the FFN both read the layer's input.
     logit_cap: float | None = added_field(None)  # If set, a logit x becomes cap · tanh(x / cap).
+    multi_token: MultiToken | None = added_field(None)  # If set, training also predicts further tokens.
 
     attention_dropout: float = added_field(0.0)  # On attention's weights. No fused kernel has this, so it is slow.
     sliding_window: int | None = added_field(None)  # How many tokens a query sees, counting its own.
@@ -193,6 +195,8 @@ class ModelConfig(IdentityConfig):
                     f"your own another name, or set the option where you make the model, as {name}=..."
                 )
         check_model(self, _OPTION_DEFAULTS)
+        if self.multi_token and declaring_methods(cls)[2:] != declaring_methods(ModelConfig)[2:]:
+            raise InputError("multi_token needs the stock embedding and head; in a head of your own, use Logits.loss")
 
 
 _OPTION_DEFAULTS = {option.name: option.default for option in fields(ModelConfig)}
@@ -279,6 +283,7 @@ def architecture_of(model: ModelConfig) -> Architecture:
         rope_pattern=model.rope_pattern,
         delta_net=model.delta_net,
         delta_pattern=model.delta_pattern,
+        predictors=depth_of(model.multi_token),
         own_weights=own.further_weights,
         own_flops=own.further_flops,
         own_unsplit=own.unsplit_weights,
@@ -296,5 +301,6 @@ def model_from_json(values: dict[str, Any]) -> ModelConfig:
         "latent_attention": Latent,
         "delta_net": DeltaNet,
         "mup": Mup,
+        "multi_token": MultiToken,
     }
     return ModelConfig(**values | {name: cls(**values[name]) for name, cls in parts.items() if values.get(name)})

@@ -12,6 +12,7 @@ _TRAINING_ONLY = (
     "initializer",
     "initializer_std",
     "mup",
+    "multi_token",
     "balance_loss_weight",
     "router_z_loss_weight",
     "dropout",

@@ -8,15 +8,19 @@ import numpy as np
 # In `Batch.segments`, a row's conversations are numbered from the first of these, and what follows them has the second.
 FIRST_CONVERSATION = 2**29
 PADDING = 2**30
+REJECTED = (
+    "rejected"  # The extra of pairs. It marks the targets of rejected replies, as `scored` marks the chosen ones.
+)
 
 
 class Batch(NamedTuple):
-    """A batch of sequences. Every field has the shape (batch, seq)."""
+    """A batch of sequences. Every array has the shape (batch, seq)."""
 
     tokens: Any
     targets: Any
     segments: Any  # The number of each token's document or conversation within its row.
     scored: Any  # 1.0 where the target counts towards the loss, and otherwise 0.0.
+    extras: Any = None  # For pairs and samples, further float32 values by name.
 
 
 def to_batch(rows: Sequence[np.ndarray], seq_len: int, separators: Sequence[int]) -> Batch:

@@ -12,13 +12,16 @@ from infra import InputError
 from infra.storage.schemes import is_remote
 from steps.config.resolved_run import RunData
 from steps.config.run_length import Windowing
-from steps.core.batches.inputs import FIRST_CONVERSATION, PADDING, Batch, to_batch
+from steps.core.batches.inputs import FIRST_CONVERSATION, PADDING, REJECTED, Batch, to_batch
 from steps.core.batches.sequence_order import Stages, shuffled
+from steps.formats.tokens.cache_description import SAMPLE_VALUES
 from steps.formats.tokens.conversations import Conversations
 from steps.formats.tokens.token_reader import TokenCache
 
 T = TypeVar("T")
 Window = tuple[TokenCache, int] | None  # A cache and the number of a sequence in it; None for a row of padding.
+
+EXTRAS = {"text": (), "pairs": (REJECTED,), "samples": SAMPLE_VALUES}  # By what an objective reads.
 
 _PARALLEL_READS = 64
 _PREFETCHED = 2
@@ -36,7 +39,7 @@ class TrainingData:
             {self._read_by(step - 1): [weights[name] for name in self._names] for step, weights in stages.items()}
         )
         self._windowing = windowing
-        self._seed = data.seed
+        self._seed, self._kind = data.seed, data.kind
         # For each source, the sequences that were drawn beyond what this mixture alone would have drawn.
         self._ahead = dict.fromkeys(self._names, 0)
         for name, cache in self.caches.items():
@@ -58,8 +61,14 @@ class TrainingData:
         step serves all sizes, and routers see the same text as the loss.
         """
         spans = [range(self._read_by(step - 1), self._read_by(step)) for step in steps]
-        batch = read_batch([self._window(span[row % len(span)]) for span in spans for row in rows], self._windowing)
-        batch.scored[[row >= len(span) for span in spans for row in rows]] = 0
+        windows = [self._window(span[row % len(span)]) for span in spans for row in rows]
+        batch, is_unused = (
+            read_batch(windows, self._windowing, self._kind),
+            [row >= len(span) for span in spans for row in rows],
+        )
+        batch.scored[is_unused] = 0
+        if self._kind == "pairs":
+            batch.extras[REJECTED][is_unused] = 0
         return batch
 
     def rows_by_source(self, step: int) -> dict[str, list[int]]:
@@ -104,7 +113,9 @@ def held_out_windows(cache: TokenCache, windowing: Windowing, most: int | None) 
     return [(cache, shuffled(index, size, b"held out")) for index in range(min(size, most or size))]
 
 
-def read_batch(windows: Sequence[Window], windowing: Windowing) -> Batch:
+def read_batch(windows: Sequence[Window], windowing: Windowing, kind: str = "text") -> Batch:
+    """The batch gets the extras of `kind`. Of a pair, `scored` always marks only the chosen reply."""
+
     def read(window: Window) -> np.ndarray:
         if not window:
             return np.zeros(0, np.int32)
@@ -118,10 +129,18 @@ def read_batch(windows: Sequence[Window], windowing: Windowing) -> Batch:
     batch = to_batch(rows, windowing.seq_len, [window[0].vocabulary.separator if window else -1 for window in windows])
     # A cache's first sequence has no overlap, so all of it is scored.
     batch.scored[[bool(window and window[1]) for window in windows], : windowing.overlap] = 0
+    extras = {name: np.zeros_like(batch.scored) for name in (REJECTED, *SAMPLE_VALUES)}
     for row, window in enumerate(windows):
-        if window and window[0].conversations:
-            _mark_conversations(batch, row, window[0].conversations, _ranges(*window, windowing))
-    return batch
+        if window and (cache := window[0]).conversations:
+            _mark_conversations(batch, row, cache.conversations, ranges := _ranges(*window, windowing))
+            if cache.holds == "pairs":
+                extras[REJECTED][row] = batch.scored[row] * (batch.segments[row] % 2)
+                batch.scored[row] -= extras[REJECTED][row]
+            if kind == "samples":
+                of_targets = np.concatenate([cache.read_values(start, end) for start, end in ranges])[1:]
+                for name, values in zip(SAMPLE_VALUES, of_targets.T, strict=True):
+                    extras[name][row, : len(values)] = values
+    return batch._replace(extras={name: extras[name] for name in EXTRAS[kind]} or None)
 
 
 def _ranges(cache: TokenCache, number: int, windowing: Windowing) -> list[tuple[int, int]]:

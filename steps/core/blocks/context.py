@@ -79,7 +79,10 @@ class Context(NamedTuple):
         return self.memory.recall(name, initial)
 
     def remember(self, name: str, value: PyTree) -> None:
-        """Keep the state after the last token for the next `recall`. Its shape must not depend on the sequence's."""
+        """Keep the state after the last token for the next `recall`.
+
+        Its first axis is the batch, and its shape must not depend on the sequence's.
+        """
         self.memory.remember(name, value)
 
     def shift(self, x: Float[Array, "batch seq ..."], by: int = 1) -> Array:

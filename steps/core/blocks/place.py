@@ -33,8 +33,7 @@ class Place(NamedTuple):
     targets: Targets | None = None
     random_keys: Array | None = None  # One for each sequence.
     token_weights: TokenWeights | None = None
-    # In generation, the most tokens that a row will ever have. `positions` then say how many came before.
-    length: int | None = None
+    is_generating: bool = False  # If so, `positions` say how many tokens of each row came before.
 
     @classmethod
     def in_rows(cls, tokens: PerToken, segments: PerToken | None, step: Any) -> "Place":
@@ -44,7 +43,7 @@ class Place(NamedTuple):
         return cls(tokens, numbers, positions, jnp.asarray(step, jnp.int32), segments is not None)
 
     @classmethod
-    def after(cls, seen: Array, tokens: PerToken, step: Any, length: int) -> "Place":
-        """The next tokens of a document that is being generated, of which `seen` have passed through the model."""
-        positions = jnp.broadcast_to(seen + jnp.arange(tokens.shape[1]), tokens.shape)
-        return cls(tokens, jnp.zeros_like(tokens), positions, jnp.asarray(step, jnp.int32), False, length=length)
+    def after(cls, seen: Int[Array, " batch"], tokens: PerToken, step: Any) -> "Place":
+        """The next tokens of texts that are being generated. `seen` tokens of each have passed through the model."""
+        positions = seen[:, None] + jnp.arange(tokens.shape[1])[None]
+        return cls(tokens, jnp.zeros_like(tokens), positions, jnp.asarray(step, jnp.int32), False, is_generating=True)

@@ -1,4 +1,4 @@
-"""Score many continuations of many contexts, in batches of a few fixed shapes.
+"""Score a text, or many continuations of many contexts in batches of a few fixed shapes.
 
 Texts are packed into rows as separate documents, and the output layer runs only where a continuation is predicted.
 """
@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from infra import InputError
+from steps.core.batches.inputs import to_batch
 from steps.core.model import loss
 from steps.core.model.sharded import ShardedModel
 from steps.formats.tokens.packing import pack_rows
@@ -57,6 +58,14 @@ class _Row:
         self.picks += [pick._replace(position=start + pick.position) for pick in text.picks]
         self.segments += [self.segments[-1] + 1 if start else 0] * len(text.ids)
         self.tokens += text.ids
+
+
+def nats_of_text(model: ShardedModel, ids: Sequence[int]) -> float:
+    """Return the summed cross-entropy of every token but the first, in consecutive windows of the context's length."""
+    model.check_ids(ids)
+    seq_len = model.padded_length(len(ids) - 1, _SHORTEST_ROW)
+    windows = (np.array(ids[start : start + seq_len + 1]) for start in range(0, len(ids) - 1, seq_len))
+    return math.fsum(model.nats(to_batch([window], seq_len, [-1])) for window in windows)
 
 
 class ContinuationScorer:

@@ -1,14 +1,13 @@
 """Load the weights of a finished run or of a Hugging Face model."""
 
 import jax
-import jax.numpy as jnp
 
 from steps.config.mesh import MeshConfig, MeshShape
 from steps.config.model.settings import ModelConfig, model_from_json
 from steps.config.precision import Precision
 from steps.core.kernels.checks import checked_kernels
+from steps.core.loop.stored_weights import load_stored
 from steps.core.mesh.devices import hardware_of
-from steps.core.model.huggingface_weights import load_weights
 from steps.core.model.parts import kernel_uses
 from steps.core.model.sharded import ShardedModel
 from steps.core.model.transformer import Transformer
@@ -44,20 +43,6 @@ def model_for_scoring(config: ModelConfig, precision: Precision, preferred: Mesh
 def with_stored_weights(
     model: ShardedModel, folder: str, *, average: bool = False, step: int | None = None
 ) -> ShardedModel:
-    """Load a Hugging Face model, or a run's checkpoint at `step`, onto any mesh. By default that is its last.
-
-    A moving average is always in float32.
-    """
-    if (result := read_result(folder)) is None:
-        return model.with_weights(load_weights(folder, model.transformer, model.weights))
-    # Orbax takes seconds to import, and Hugging Face models do not need it.
-    from steps.core.loop.checkpoints import load
-
-    part, wanted = "weights", model.weights
-    if average:
-        part = "average"
-        wanted = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32, sharding=leaf.sharding), wanted
-        )
-    checkpoint = result.final_checkpoint if step is None else result.checkpoints[step]
-    return model.with_weights(load(checkpoint, {part: wanted})[part], result.step if step is None else step)
+    """Load a Hugging Face model, or a run's checkpoint at `step`, onto any mesh. By default that is its last."""
+    weights, result = load_stored(folder, model, average=average, step=step), read_result(folder)
+    return model.with_weights(weights, 0 if result is None else result.step if step is None else step)

@@ -1,75 +1,94 @@
-"""Score a text, or continue one."""
+"""Continue many prompts at once, on any mesh. When a text ends, the next prompt takes its slot in the batch."""
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from infra import InputError
-from steps.core.batches.inputs import to_batch
-from steps.core.blocks.channels.memory import ATTENTION
-from steps.core.blocks.ends import Logits
-from steps.core.blocks.place import Place
-from steps.core.kernels.cross_entropy import logits_of
-from steps.core.model.parts import Weights
+from infra import InputError, machine
+from steps.config.sampling import Sampling
+from steps.core.inference.decoders import Decoder, Ids, Passes, RememberingDecoder, RereadingDecoder
+from steps.core.inference.drawing import draw
+from steps.core.mesh.devices import hardware_of
+from steps.core.mesh.hosts import largest_among_hosts
 from steps.core.model.sharded import ShardedModel
-from steps.core.model.transformer import Past, Transformer
+
+_SHORTEST_LENGTH = 32
+_SHORT_LENGTH = 256  # Texts up to this length share a batch. Longer ones share it with those of a quarter their length.
+_MOST_SLOTS = 256  # On each device.
+_SHARE_OF_MEMORY = {"cpu": 0.15, "gpu": 0.5, "tpu": 0.5}  # Of what the weights leave. Other steps share a CPU's memory.
+_COPIES_OF_LOGITS = 6
+_TOLERANCE = 3e-5  # Relative to the largest logit, in float32.
+
+
+class Request(NamedTuple):
+    prompt: Ids
+    key: int = 0  # It has 64 bits, and decides all of the text's random numbers.
+
+
+@dataclass
+class Sample:
+    prompt: Ids
+    ids: list[int] = field(default_factory=list)  # All that was drawn, with the token that ended the text.
+    log_probabilities: list[float] = field(default_factory=list)  # At the temperature, before top-k and top-p.
+    has_stopped: bool = False  # False if the text was cut at a limit.
+
 
 Adjust = Callable[[np.ndarray, list[int], int], np.ndarray]  # New logits, given the ids and how many were generated.
-NextLogits = Callable[[list[int]], Array]  # The logits after a list of ids, which extends that of the call before.
-
-_CHUNKS = (64, 8, 1)  # A prompt passes through the model in pieces of these sizes, so that few are compiled.
-_SHORTEST_WINDOW = 64
-_TOLERANCE = 3e-5  # Relative to the largest logit, in float32.
-_WHOLE, _BY_DEVICE = PartitionSpec(), PartitionSpec("tensor")
-
-
-def nats_of_text(model: ShardedModel, ids: Sequence[int]) -> float:
-    """Return the summed cross-entropy of every token but the first, in consecutive windows of the context's length."""
-    model.check_ids(ids)
-    seq_len = model.padded_length(len(ids) - 1, _SHORTEST_WINDOW)
-    windows = (np.array(ids[start : start + seq_len + 1]) for start in range(0, len(ids) - 1, seq_len))
-    return math.fsum(model.nats(to_batch([window], seq_len, [-1])) for window in windows)
 
 
 class Sampler:
-    """Continues one prompt at a time, on any mesh. Later prompts reuse what was compiled for earlier ones."""
+    """Lengths and batch sizes are rounded up to a few values, so later calls mostly reuse what was compiled.
+
+    All hosts call it together, with the same requests.
+    """
 
     def __init__(self, model: ShardedModel) -> None:
-        self._model, self._past_sharding = model, NamedSharding(model.mesh, _BY_DEVICE)
-        recompute = model.on_devices(partial(_logits_at, model.transformer), [_WHOLE] * 3, _BY_DEVICE)
-        self._recompute = model.jit(recompute, out_shardings=model.replicated)
-        self._extenders: dict[int, tuple[Any, Past]] = {}
+        self._model, self._passes = model, Passes(model)
+        self.context_length = model.config.max_seq_len
+        self._replicated = jax.jit(lambda values: values, out_shardings=model.replicated)
         self._remembers_enough: dict[int, bool] = {}
 
     def sample(
-        self, prompt: Sequence[int], count: int, temperature: float, seed: int, adjust: Adjust | None = None
-    ) -> Iterator[int]:
-        """Sample up to `count` tokens, and stop early if the context is full."""
-        self._model.check_ids(prompt)
-        config, random = self._model.config, np.random.default_rng(seed)
-        if len(prompt) > config.max_seq_len:
-            raise InputError(
-                f"the prompt has {len(prompt):,} tokens, and the context {config.max_seq_len:,}; shorten it"
-            )
-        length = min(len(prompt) + count - 1, config.max_seq_len)
-        next_logits, ids = self.next_logits(self._model.padded_length(length, _SHORTEST_WINDOW)), list(prompt)
-        while len(ids) <= length:
-            logits = np.asarray(next_logits(ids))[: config.vocab_size]
-            if adjust:
-                logits = adjust(logits, ids, len(ids) - len(prompt))
-            ids.append(int(np.argmax(logits + temperature * random.gumbel(size=logits.shape))))
-            yield ids[-1]
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        *,
+        ends: Callable[[Sample], bool] = lambda sample: False,
+        adjust: Adjust | None = None,
+        progress: Callable[[int], None] = lambda done: None,
+    ) -> list[Sample]:
+        """Return a sample for each request. A text stops after one of `sampling.stop_tokens`, or if `ends` says so."""
+        longest, samples = self.context_length, [Sample(request.prompt) for request in requests]
+        for prompt in (request.prompt for request in requests):
+            self._model.check_ids(prompt)
+            if len(prompt) > longest:
+                raise InputError(f"a prompt has {len(prompt):,} tokens, and the context {longest:,}; shorten it")
 
-    def next_logits(self, length: int) -> NextLogits:
-        """Begin a text of at most `length` tokens."""
+        def is_finished(sample: Sample) -> bool:
+            sample.has_stopped = sample.ids[-1] in sampling.stop_tokens or ends(sample)
+            is_cut = len(sample.ids) == sampling.tokens or len(sample.prompt) + len(sample.ids) > longest
+            if sample.has_stopped or is_cut:
+                progress(next(counter))
+            return sample.has_stopped or is_cut
+
+        counter = iter(range(1, len(requests) + 1))
+        waiting = sorted(zip(requests, samples, strict=True), key=lambda pair: (-len(pair[0].prompt), pair[0].prompt))
+        while waiting:
+            length = min(_rounded_up(max(len(waiting[0][0].prompt) + sampling.tokens - 1, _SHORTEST_LENGTH)), longest)
+            fewest = length // 4 - sampling.tokens if length > _SHORT_LENGTH else 0
+            count = max(sum(len(request.prompt) >= fewest for request, _ in waiting), 1)
+            self._run(self.decoder_for(count, length), deque(waiting[:count]), sampling, is_finished, adjust)
+            del waiting[:count]
+        return samples
+
+    def decoder_for(self, texts: int, length: int) -> Decoder:
         if self._model.config.has_own_block and length not in self._remembers_enough:
             is_exact = set(self._model.transformer.precision) == {"float32"}
             problem = (self if is_exact else Sampler(self._model.in_float32(1)))._why_memory_fails(length)
@@ -78,82 +97,107 @@ class Sampler:
                 print(
                     f"warning: each new token passes the whole text through the model, since {problem}", file=sys.stderr
                 )
-        return self._with_memory(length) if self._remembers_enough.get(length, True) else self._without_memory(length)
+        if not self._remembers_enough.get(length, True):
+            return RereadingDecoder(self._passes, length)
+        shards = self._model.shape.batch_shards
+        slots = min(_rounded_up(math.ceil(texts / shards)), self._slots_that_fit(length))
+        return RememberingDecoder(self._passes, slots * shards, length)
+
+    def _run(
+        self,
+        decoder: Decoder,
+        waiting: deque[tuple[Request, Sample]],
+        sampling: Sampling,
+        is_finished: Callable[[Sample], bool],
+        adjust: Adjust | None,
+    ) -> None:
+        texts: list[list[int]] = [[] for _ in range(decoder.slots)]
+        active: dict[int, Sample] = {}
+        keys, counts = np.zeros((decoder.slots, 2), np.uint32), np.zeros(decoder.slots, np.int32)
+        while waiting or active:
+            free = deque(slot for slot in range(decoder.slots) if slot not in active)
+            while waiting and len(free) >= min(decoder.prompts_at_once, len(waiting)):
+                prompts: dict[int, Ids] = {}
+                distinct = set[tuple[int, ...]]()
+                while waiting and free and len(distinct | {tuple(waiting[0][0].prompt)}) <= decoder.prompts_at_once:
+                    slot, (request, sample) = free.popleft(), waiting.popleft()
+                    distinct.add(tuple(request.prompt))
+                    prompts[slot], texts[slot], active[slot] = request.prompt, list(request.prompt), sample
+                    keys[slot], counts[slot] = divmod(request.key, 2**32), 0
+                decoder.admit(prompts)
+            logits = decoder.next_logits(texts)
+            if adjust:
+                rows = zip(np.asarray(self._replicated(logits)), texts, counts.tolist(), strict=True)
+                logits = self._passes.by_row([adjust(row, text, count) if text else row for row, text, count in rows])
+            tokens, log_probabilities = self._draw(logits, keys, counts, sampling)
+            counts = counts + 1
+            for slot, sample in list(active.items()):
+                if not math.isfinite(log_probabilities[slot]):
+                    raise InputError("the model's logits are not finite; check its weights and precision")
+                texts[slot].append(tokens[slot])
+                sample.ids.append(tokens[slot])
+                sample.log_probabilities.append(log_probabilities[slot])
+                if is_finished(sample):
+                    texts[slot] = []
+                    del active[slot]
+
+    def _draw(
+        self, logits: Array, keys: np.ndarray, counts: np.ndarray, sampling: Sampling
+    ) -> tuple[list[int], list[float]]:
+        is_random = sampling.temperature > 0
+        found = draw(
+            logits,
+            self._passes.by_row(keys),
+            self._passes.by_row(counts),
+            (float(sampling.temperature), float(sampling.top_k or 0), float(sampling.top_p)),
+            is_greedy=not is_random,
+            has_top_k=is_random and sampling.top_k is not None,
+            has_top_p=is_random and sampling.top_p < 1,
+        )
+        tokens, log_probabilities = jax.device_get(self._replicated(found))
+        return tokens.tolist(), log_probabilities.tolist()
+
+    def _slots_that_fit(self, length: int) -> int:
+        """Return how many texts one device can hold, as a power of two."""
+        model, devices = self._model, list(self._model.mesh.devices.flat)
+        kept = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(self._passes.shapes(1, length)))
+        # Prompts that are being read have a cache of their own, and the compiler may copy a part of each cache.
+        per_text = 2 * kept / model.shape.tensor + _COPIES_OF_LOGITS * 4 * model.padded_vocab
+        weights = sum(
+            math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize
+            for each in jax.tree.leaves(model.weights)
+        )
+        hardware = hardware_of(devices)
+        memory = machine.memory_bytes() / jax.local_device_count() if hardware.kind == "cpu" else hardware.memory_bytes
+        fitting = -largest_among_hosts(-_SHARE_OF_MEMORY[hardware.kind] * (memory - weights) / per_text, devices)
+        return min(2 ** int(math.log2(max(fitting, 1))), _MOST_SLOTS)
 
     def _why_memory_fails(self, length: int) -> str | None:
-        """A user's own part may mix tokens in a way that it does not remember, so both ways are compared once."""
-        config = self._model.config
-        ids = np.random.default_rng(0).integers(0, config.vocab_size, length).tolist()
-        ends, whole = range(max(length - 3, 1), length + 1), self._without_memory(length)
-        expected = np.array([whole(ids[:end]) for end in ends])[:, : config.vocab_size]
+        """A user's own part may mix tokens in a way that it does not remember, or mix rows, so both ways are tried."""
+        shards, vocab_size = self._model.shape.batch_shards, self._model.config.vocab_size
+        ids, other = np.random.default_rng(0).integers(0, vocab_size, (2, length)).tolist()
+        first, whole = max(length - 3, 1), RereadingDecoder(self._passes, length)
+
+        def first_row(decoder: Decoder, texts: list[list[int]]) -> np.ndarray:
+            return np.asarray(self._replicated(decoder.next_logits(texts)))[0]
+
+        expected = np.array([first_row(whole, [ids[:end]] * shards) for end in range(first, length + 1)])
         try:
-            stepwise = self._with_memory(length)
-            found = np.array([stepwise(ids[:end]) for end in ends])[:, : config.vocab_size]
+            stepwise = RememberingDecoder(self._passes, 2 * shards, length)
+            texts = [ids[:first], other[: (first + 1) // 2]]  # The neighbour is at another position.
+            stepwise.admit(dict(enumerate(texts)))
+            found = []
+            for end in range(first, length + 1):
+                found.append(first_row(stepwise, texts + [[]] * (2 * shards - 2)))
+                texts = [ids[: end + 1], other[: len(texts[1]) + 1]]
         except Exception as error:  # This is the user's code, which may need a whole sequence.
             return f"its own parts fail on a few tokens ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-        if np.max(np.abs(found - expected)) <= _TOLERANCE * np.max(np.abs(expected)):
+        if np.max(np.abs(np.array(found) - expected)) <= _TOLERANCE * np.max(np.abs(expected)):
             return None
         return "its own parts mix tokens other than by attention, context.shift, or context.recall and remember"
 
-    def _without_memory(self, length: int) -> NextLogits:
-        model = self._model
-        return lambda ids: self._recompute(model.weights, model.step, _padded(ids, length), np.int32(len(ids) - 1))
 
-    def _with_memory(self, length: int) -> NextLogits:
-        model, seen = self._model, 0
-        extend, shapes = self._extender(length)
-        past = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype, device=self._past_sharding), shapes)
-        # Later tokens replace the keys and values of padding before any query sees them. Any other state would keep it.
-        names = {name for kept in (shapes.embedding, *(shapes.layers or []), shapes.head) for name, _ in kept or {}}
-        may_pad = names <= {ATTENTION}
-
-        def next_logits(ids: list[int]) -> Array:
-            nonlocal past, seen
-            while left := len(ids) - seen:
-                size = _CHUNKS[0] if may_pad and left > 1 else next(each for each in _CHUNKS if each <= left)
-                chunk = ids[seen : seen + size]
-                where = np.int32(seen), np.int32(len(chunk) - 1)
-                logits, past = extend(model.weights, past, model.step, _padded(chunk, size), *where)
-                seen += len(chunk)
-            return logits
-
-        return next_logits
-
-    def _extender(self, length: int) -> tuple[Any, Past]:
-        """Return the compiled function that passes on a few more tokens, and the shapes of what it keeps."""
-        if length not in self._extenders:
-            model, zero = self._model, np.int32(0)
-            local = partial(_extend, model.transformer, length + _CHUNKS[0])  # The last chunk's padding needs room.
-            on_devices = model.on_devices(local, [_BY_DEVICE, *[_WHOLE] * 4], (_BY_DEVICE, _BY_DEVICE))
-            extend = model.jit(on_devices, donate_argnums=1, out_shardings=(model.replicated, self._past_sharding))
-            shapes = jax.eval_shape(on_devices, model.weights, None, zero, _padded([], 1), zero, zero)[1]
-            self._extenders[length] = extend, shapes
-        return self._extenders[length]
-
-
-def _padded(ids: list[int], length: int) -> np.ndarray:
-    return np.array([ids + [0] * (length - len(ids))], np.int32)
-
-
-def _logits_at(model: Transformer, weights: Weights, step: Array, tokens: Int[Array, "1 seq"], last: Array) -> Array:
-    return _row_of(model, model.run(weights, Place.in_rows(tokens, None, step)).logits, last)
-
-
-def _extend(
-    model: Transformer,
-    length: int,
-    weights: Weights,
-    past: Past | None,
-    step: Array,
-    tokens: Int[Array, "1 new"],
-    seen: Array,
-    last: Array,
-) -> tuple[Array, Past]:
-    """Return the logits after `tokens[last]`, and what the model keeps. That has a first axis of devices."""
-    past = jax.tree.map(lambda each: each[0], past)
-    result = model.run(weights, Place.after(seen, tokens, step, length), past)
-    return _row_of(model, result.logits, last), jax.tree.map(lambda each: each[None], result.past)
-
-
-def _row_of(model: Transformer, logits: Logits, place: Array) -> Array:
-    return logits_of(logits.settings(model.config, model.platform), logits.x[:, place], logits.table)[0]
+def _rounded_up(count: int) -> int:
+    """Round up to a power of two, or to one and a half times one."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if count <= power * 3 // 4 else power

@@ -4,6 +4,7 @@ Each chunk's gradients are taken while its logits are at hand, so the logits are
 Without a table, `x` already holds this device's logits.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -64,6 +65,20 @@ def losses_and_first_choices(
     return losses.ravel()[: len(x)], choices.ravel()[: len(x)]
 
 
+def log_probabilities_of(logits: Float[Array, "tokens vocab"], targets: Int[Array, " tokens"]) -> PerToken:
+    """Take this device's share of the logits. Unlike `token_losses`, this has a gradient."""
+    log_total, target_logits = _log_total_and_target(logits, targets)
+    return target_logits - log_total
+
+
+def in_chunks(function: Callable[..., PerToken], chunk: int, *arrays: Array) -> PerToken:
+    """Map a function over chunks of tokens. The backward pass computes each chunk again, so no logits are kept."""
+    count = len(arrays[0])
+    padded = (jnp.pad(a, [(0, -count % chunk)] + [(0, 0)] * (a.ndim - 1), mode="edge") for a in arrays)
+    chunks = tuple(a.reshape(-1, chunk, *a.shape[1:]) for a in padded)
+    return lax.map(jax.checkpoint(lambda parts: function(*parts), prevent_cse=False), chunks).ravel()[:count]
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def weighted_loss(
     settings: LossSettings,
@@ -108,11 +123,18 @@ weighted_loss.defvjp(_forward, _backward)
 
 def _score(settings: LossSettings, x: Array, table: Table, targets: Array) -> tuple[Array, Array, Array]:
     logits = logits_of(settings, x, table)
-    peak = lax.pmax(jnp.max(logits, axis=1), "tensor")
+    log_total, target_logits = _log_total_and_target(logits, targets)
+    return log_total - target_logits, log_total, logits
+
+
+def _log_total_and_target(logits: Array, targets: Array) -> tuple[Array, Array]:
+    peak = lax.pmax(lax.stop_gradient(jnp.max(logits, axis=1)), "tensor")
     log_total = peak + jnp.log(sum_over("tensor", jnp.sum(jnp.exp(logits - peak[:, None]), axis=1)))
     columns = targets - lax.axis_index("tensor") * logits.shape[1]
-    target_logits = logits.at[jnp.arange(len(x)), columns].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return log_total - sum_over("tensor", target_logits), log_total, logits
+    target_logits = logits.at[jnp.arange(len(logits)), columns].get(
+        mode="fill", fill_value=0, wrap_negative_indices=False
+    )
+    return log_total, sum_over("tensor", target_logits)
 
 
 def _ids_of(logits: Array) -> Array:

@@ -1,15 +1,19 @@
 """Loss and bits per byte on held-out sets."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from infra import InputError
 from steps.config.mixture import Portion, Tokens
+from steps.config.objectives import kind_read_by
 from steps.config.run_length import Windowing
 from steps.core.batches.inputs import Batch
 from steps.core.batches.reading import held_out_windows, prefetched, read_batch, scored_tokens
 from steps.core.model.sharded import ShardedModel
+from steps.core.update.trainer import Trainer
 from steps.formats.run_result import means_over_sets
 from steps.formats.tokens.token_reader import TokenCache
 
@@ -56,15 +60,33 @@ class HeldOutSets:
             metrics |= score.metrics(f"{prefix}/{name}")
         return metrics | (means_over_sets(metrics, prefix) if len(scores) > 1 else {})
 
-    def _score(self, model: ShardedModel, name: str) -> Score:
+    def evaluate_objective(self, trainer: Trainer, model: ShardedModel, prefix: str) -> dict[str, float]:
+        """Return the objective's figures on the sets of the kind that it reads. Its loss is named "objective"."""
+        kind, totals = kind_read_by(trainer.rule.objective), dict[str, tuple[Counter[str], float]]()
+        for name in (name for name, cache in self.caches.items() if (cache.holds or "text") == kind):
+            for sums, count in map(partial(trainer.objective_sums, model), self._batches(model, name, kind)):
+                for scope in (prefix, f"{prefix}/{name}"):
+                    summed, counted = totals.get(scope, (Counter(), 0.0))
+                    summed.update({key: float(value) for key, value in sums.items()})
+                    totals[scope] = summed, counted + float(count)
+        return {
+            f"{scope}/{'objective' if key == 'loss' else key}": value / count
+            for scope, (sums, count) in totals.items()
+            for key, value in sums.items()
+        }
+
+    def _batches(self, model: ShardedModel, name: str, kind: str = "text") -> Iterator[Batch]:
         windows, size = self._windows[name], model.sequences_at_once
         rows = model.local_rows(size)
 
         def batch_from(start: int) -> Batch:
             own = [windows[start + row] if start + row < len(windows) else None for row in rows]
-            return model.place(read_batch(own, self._windowing), size)
+            return model.place(read_batch(own, self._windowing, kind), size)
 
-        nats = math.fsum(map(model.nats, prefetched(batch_from, range(0, len(windows), size))))
+        return prefetched(batch_from, range(0, len(windows), size))
+
+    def _score(self, model: ShardedModel, name: str) -> Score:
+        nats = math.fsum(map(model.nats, self._batches(model, name)))
         if name not in self.sizes:
             self.sizes[name] = self._count_tokens_and_bytes(name)
         return Score(nats, *self.sizes[name])

@@ -22,7 +22,7 @@ from steps.core.loop.checkpoints import Checkpoints, Saved
 from steps.core.loop.held_out import HeldOutSets
 from steps.core.loop.metrics_log import MetricsLog
 from steps.core.loop.monitor import Diverged, Monitor
-from steps.core.loop.starting_point import starting_point
+from steps.core.loop.starting_point import starting_point, untrained_weights
 from steps.core.loop.tallies import Tallies
 from steps.core.mesh.hosts import Vote, wait_for_all_hosts
 from steps.core.model.causality import check_causality
@@ -30,8 +30,9 @@ from steps.core.update.fitting import trainer_that_fits
 from steps.formats.metrics_file import Row, metrics_url, read_lines, to_line
 from steps.formats.outdated_scores import without_outdated_scores
 from steps.formats.run_result import HeldOutText, Outcome, RunResult, read_result, write_result
+from steps.formats.stored_adapter import StoredAdapter
 from steps.formats.tokens.cache_description import check_separators
-from steps.formats.tokens.run_conversations import check_lengths
+from steps.formats.tokens.run_conversations import check_kinds, check_lengths
 from steps.formats.tokens.token_reader import check_caches
 from steps.planner.run_layout import describe_layout
 
@@ -86,6 +87,7 @@ class _Training:
     def __init__(self, run: ResolvedRun, control: Control) -> None:
         self.run = run
         self.control = control
+        check_kinds(run)
         warnings = check_lengths(run)
         self.data = TrainingData(run.data)
         self.held_out = HeldOutSets(run.scoring.sets, run.scoring.windowing, run.scoring.most_sequences)
@@ -108,6 +110,7 @@ class _Training:
         )
         if control.checkpoints or run.start.folder:
             control.doing("loading its weights")
+        self.trainer.untrained = untrained_weights(run.start, self.trainer, self.first_cache)
         restored = self.checkpoints.restore(self.trainer.abstract_state)
         start = restored or starting_point(run.start, self.trainer, self.first_cache)
         self.first_step = start.step + 1
@@ -124,6 +127,7 @@ class _Training:
         self.log = MetricsLog(run.folder, run.tracking, metrics, writes=jax.process_index() == 0)
         self.monitor = Monitor(self.trainer, self.data, self.log, run.timetable.log_every, tallies, control.progress)
         self.is_tracing = False
+        self.stored_adapter = StoredAdapter.of(run) if run.update.adapter else None
 
     def to_its_end(self) -> Outcome | Literal["stopped"]:
         """Train, wait until all is saved, and write the result."""
@@ -183,6 +187,7 @@ class _Training:
             has_own_block=model.has_own_block,
             begin=self.first_cache.vocabulary.begin,
             hardware=tuple(self.monitor.tallies.hardware),
+            adapter=self.stored_adapter,
         )
         write_result(result)
 
@@ -217,11 +222,16 @@ class _Training:
         self.monitor.restart_clock()
 
     def _evaluate(self, step: int) -> dict[str, float]:
-        model, scoring, metrics = self.trainer.model, self.run.scoring, dict[str, float]()
-        if scoring.of_weights:
-            metrics |= self.held_out.evaluate(model.with_weights(self.state.weights, step), "eval")
-        if scoring.of_average and self.state.average is not None:
-            metrics |= self.held_out.evaluate(model.with_weights(self.state.average, step), "eval_ema")
+        scoring, metrics = self.run.scoring, dict[str, float]()
+        wanted = {
+            "eval": scoring.of_weights and self.state.weights,
+            "eval_ema": scoring.of_average and self.state.average,
+        }
+        for prefix, trained in wanted.items():
+            if trained:
+                metrics |= self.held_out.evaluate(model := self.trainer.model_with(trained, step), prefix)
+                if self.run.update.objective:
+                    metrics |= self.held_out.evaluate_objective(self.trainer, model, prefix)
         return metrics
 
     def _scored_again(self, metrics: bytes) -> bytes:

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from steps.config.model.settings import training_flops
 from steps.core.batches.reading import TrainingData
 from steps.core.loop.cadence import is_multiple
 from steps.core.loop.metrics_log import MetricsLog
@@ -103,7 +102,7 @@ class Monitor:
     def _speed(self, steps: range, padding: int, seconds: float) -> Row:
         """Padding is no token, but it does take FLOPs."""
         places = self._rule.length.sequences_between(steps[0] - 1, steps[-1]) * self._rule.model.max_seq_len / seconds
-        flops = training_flops(self._rule.model, 1) * places
+        flops = self._rule.length.flops_for(1, self._rule.model) * places
         speed = {"throughput/tokens_per_second": places - padding / seconds, "throughput/flops_per_second": flops}
         if peak := self._peak_flops_per_second:
             speed["throughput/mfu"] = flops / peak
@@ -122,10 +121,11 @@ def _training_row(step: int, learning_rate: float, metrics: StepMetrics) -> Row:
     losses, grad_norm, loss_scale = metrics
     row = {
         "step": step,
-        "train/loss": float(losses.cross_entropy),
+        "train/loss": float(losses.main),
         "optim/learning_rate": learning_rate,
         "grad/norm": float(grad_norm),
     }
+    row |= {f"train/{name}": float(value) for name, value in (losses.figures or {}).items()}
     if loss_scale is not None:
         row["optim/loss_scale"] = float(loss_scale)
     if losses.padding is not None:

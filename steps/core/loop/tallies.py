@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from steps.config.objectives import kind_read_by
 from steps.config.resolved_run import UpdateRule
 from steps.formats.skipped_steps import MOST_SKIPPED_IN_A_ROW, most_skipped_steps
 
@@ -33,6 +34,8 @@ class Tallies:
             return f"more than {MOST_SKIPPED_IN_A_ROW} steps in a row overflowed and were skipped; {remedy}"
         if scale is not None and self.skipped > (most := most_skipped_steps(steps, is_dynamic=scale == "dynamic")):
             return f"{self.skipped:,} of its {steps:,} steps overflowed, and at most {most:,} may be skipped; {remedy}"
-        if self.without_gradient and self.skipped + self.without_gradient == steps:
+        # Samples whose rewards are all equal rightly have no gradient.
+        may_be_idle = kind_read_by(rule.objective) == "samples" and not scale
+        if self.without_gradient and self.skipped + self.without_gradient == steps and not may_be_idle:
             return "no step had a gradient other than zero; with float16, raise loss_scale"
         return None

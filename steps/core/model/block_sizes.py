@@ -17,7 +17,7 @@ from steps.core.blocks.block import Block
 from steps.core.blocks.ends import Embedding, Head
 from steps.core.model.block_digest import digest_of
 from steps.core.model.block_trace import Trace, problems_in, trace_part
-from steps.core.model.parts import Parts, weight_name
+from steps.core.model.parts import Parts, is_adaptable, weight_name
 from steps.core.model.program_costs import Uncountable, flops_of, saved_elements, working_elements
 
 
@@ -41,6 +41,11 @@ def measure(config: ModelConfig) -> Measures:
         further_flops=2 * _excess(pairs, lambda part: _elements(part, "matrix")),  # A guess, unless the trace has one.
         weights=[(weight_name(name), each.role, math.prod(each.shape)) for name, each in by_name(parts.params).items()],
         unsplit_weights=_excess(pairs, _unsplit_elements),
+        matrices=[
+            (weight_name(name), each.shape[-2], each.shape[-1], math.prod(each.shape[:-2]))
+            for name, each in by_name(parts.params).items()
+            if is_adaptable(name, each)
+        ],
         kinds=hashlib.sha256(repr(kinds).encode()).hexdigest(),
     )
     try:

@@ -87,7 +87,7 @@ def trace_part(params: PyTree, config: ModelConfig, layer: int | None = None, *,
     traced = jax.make_jaxpr(call, axis_env=[(axis, 1) for axis in MESH_AXES])(
         jax.tree.map(lambda declared: jax.ShapeDtypeStruct(declared.shape, jnp.float32), params),
         jax.ShapeDtypeStruct((*row.shape, config.hidden_dim), jnp.float32),
-        Place(row, row, row, scalar, None),  # type: ignore[arg-type]
+        Place(row, row, row, scalar, None, is_generating=None),  # type: ignore[arg-type]
         scalar,
         jax.ShapeDtypeStruct(row.shape, jnp.float32),
     )

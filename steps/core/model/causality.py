@@ -132,7 +132,7 @@ def _scores(model: ShardedModel, batch: Batch) -> np.ndarray:
     """Return the log-probabilities of the first row. Every device gets the same rows."""
     size = model.sequences_at_once
     rows = np.array(model.local_rows(size)) % _ROWS
-    scores = model.log_probabilities(model.place(Batch(*(part[rows] for part in batch)), size))
+    scores = model.log_probabilities(model.place(jax.tree.map(lambda part: part[rows], batch), size))
     return np.asarray(jax.jit(_first_row, out_shardings=model.replicated)(scores))
 
 

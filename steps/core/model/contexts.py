@@ -70,7 +70,7 @@ class Contexts:
 
     def _attention(self, config: ModelConfig, layer: Any, memory: Memory) -> Callable[..., Array]:
         place = self._place
-        if place.length is not None:
+        if place.is_generating:
             return memory.attend
         segments = place.segments if place.has_documents else None
         if place.random_keys is None or not config.attention_dropout:

@@ -5,6 +5,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ import safetensors.numpy
 
 from infra import InputError
 from infra.storage import store_for
+from steps.config.model.multi_token import depth_of
 from steps.config.model.settings import ModelConfig
 from steps.core.model.parts import Weights
 from steps.core.model.transformer import Transformer
@@ -29,7 +31,7 @@ _SHARD_BYTES = 4 * 10**9
 _NOT_WEIGHTS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".attention.bias", ".attention.masked_bias")
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     """The part of one of our weights that is, or is in, one of their tensors."""
 
     tensor: str
@@ -44,11 +46,11 @@ def load_weights(folder: str, model: Transformer, target: Weights) -> Weights:
     config, family = model.config, check_weights_suit(folder, model.config)
     tensors, arrays, widths = _Tensors(folder), [], defaultdict[str, dict[int, int]](dict)
     for ours, layers, leaf in model.named_weights(target):
-        for piece in _pieces(family, ours, layers, np.broadcast_to(0, leaf.shape), config):
+        for piece in pieces_of(family, ours, layers, np.broadcast_to(0, leaf.shape), config):
             widths[piece.tensor][piece.place] = piece.view.shape[piece.axis]
     for ours, layers, leaf in model.named_weights(target):
         whole = np.zeros(leaf.shape, leaf.dtype)
-        for piece in _pieces(family, ours, layers, whole, config):
+        for piece in pieces_of(family, ours, layers, whole, config):
             piece.view[...] = _cut_out(piece, widths[piece.tensor], tensors)
         arrays.append(jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__))
     if config.tie_embeddings and (output := family.tensors["output"]) in tensors.unread:
@@ -69,10 +71,14 @@ def load_weights(folder: str, model: Transformer, target: Weights) -> Weights:
 def save_weights(folder: str, model: Transformer, weights: Weights, about: dict[str, Any] | None = None) -> None:
     """Write the weights, and `about` as their config.json."""
     store, about, joined = store_for(folder), about or to_huggingface(model.config), defaultdict(list)
+    if "predictors.join" not in FAMILIES[about["model_type"]].tensors:
+        weights = replace(weights, predictors=None)
+    elif weights.predictors:
+        about = about | {"num_nextn_predict_layers": depth_of(model.config.multi_token)}
     for ours, layers, weight in model.named_weights(weights):
-        for piece in _pieces(FAMILIES[about["model_type"]], ours, layers, np.asarray(weight), model.config):
+        for piece in pieces_of(FAMILIES[about["model_type"]], ours, layers, np.asarray(weight), model.config):
             joined[piece.tensor].append(piece)
-    views = {name: _join(pieces) for name, pieces in joined.items()}
+    views = {name: join_pieces(pieces) for name, pieces in joined.items()}
     ends = itertools.accumulate(view.nbytes for view in views.values())
     shard_of = {name: (end - 1) // _SHARD_BYTES for name, end in zip(views, ends, strict=True)}
     shards = sorted(set(shard_of.values()))
@@ -92,6 +98,15 @@ def save_weights(folder: str, model: Transformer, weights: Weights, about: dict[
     write_json(f"{folder}/config.json", about | {"dtype": str(weights.embedding.dtype)})
 
 
+def has_predictors(folder: str, config: ModelConfig) -> bool:
+    """Whether a Hugging Face model stores the weights for all of a model's multi-token prediction."""
+    join, last = (
+        check_weights_suit(folder, config).tensors.get("predictors.join"),
+        config.num_layers + depth_of(config.multi_token) - 1,
+    )
+    return bool(join and config.multi_token and join.format(layer=last) in _Tensors(folder).unread)
+
+
 def _further_predictors(folder: str, config: ModelConfig) -> tuple[str, ...]:
     """Return the prefixes of the layers that predict further tokens, which transformers leaves out too."""
     given = read_json(f"{folder}/config.json") or {}
@@ -99,14 +114,14 @@ def _further_predictors(folder: str, config: ModelConfig) -> tuple[str, ...]:
     return "mtp.", *(f"model.layers.{config.num_layers + n}." for n in range(count))
 
 
-def _pieces(family: Family, ours: str, layers: list[int], whole: np.ndarray, config: ModelConfig) -> Iterator[_Piece]:
+def pieces_of(family: Family, ours: str, layers: list[int], whole: np.ndarray, config: ModelConfig) -> Iterator[Piece]:
     """Hugging Face has a separate tensor for each layer, and mostly for each expert."""
-    has_delta_net = layers and config.at_layer(layers[0]).delta_net
+    has_delta_net, ours = layers and config.at_layer(layers[0]).delta_net, ours.replace("predictors.block.", "blocks.")
     names = family.delta_tensors if has_delta_net and ours in family.delta_tensors else family.tensors
     if (template := names.get(ours)) is None:
         raise InputError(f"a Hugging Face model has nothing for the weight {ours}")
     if not layers:
-        yield _Piece(template, whole[: config.vocab_size] if ours in ("embedding", "output") else whole)
+        yield Piece(template, whole[: config.vocab_size] if ours in ("embedding", "output") else whole)
         return
     place = list(names).index(ours)
     heads = next((count(config) for part, count in family.interleaved.items() if part in template), 1)
@@ -114,18 +129,18 @@ def _pieces(family: Family, ours: str, layers: list[int], whole: np.ndarray, con
         for expert, view in enumerate(part if "{expert}" in template else [part]):
             name = template.format(layer=layer, expert=expert)
             if ours.endswith("_conv"):  # PyTorch lays a convolution out as (channels, 1, taps).
-                yield _Piece(name, view.T[:, None], 0, place)
+                yield Piece(name, view.T[:, None], 0, place)
             elif family.transposes and view.ndim > 1:
-                yield _Piece(name, view.mT, view.ndim - 2, place, heads)
+                yield Piece(name, view.mT, view.ndim - 2, place, heads)
             else:
-                yield _Piece(name, view, view.ndim - 1, place, heads)
+                yield Piece(name, view, view.ndim - 1, place, heads)
 
 
-def _by_head(array: np.ndarray, piece: _Piece) -> np.ndarray:
+def _by_head(array: np.ndarray, piece: Piece) -> np.ndarray:
     return array.reshape(*array.shape[: piece.axis], piece.heads, -1, *array.shape[piece.axis + 1 :])
 
 
-def _cut_out(piece: _Piece, widths: dict[int, int], tensors: "_Tensors") -> np.ndarray:
+def _cut_out(piece: Piece, widths: dict[int, int], tensors: "_Tensors") -> np.ndarray:
     """`widths` has the width of each piece of the tensor, by its place."""
     shape = list(piece.view.shape)
     shape[piece.axis] = sum(widths.values())
@@ -135,7 +150,7 @@ def _cut_out(piece: _Piece, widths: dict[int, int], tensors: "_Tensors") -> np.n
     return whole[(slice(None),) * (piece.axis + 1) + (own,)].reshape(piece.view.shape)
 
 
-def _join(pieces: list[_Piece]) -> np.ndarray:
+def join_pieces(pieces: list[Piece]) -> np.ndarray:
     first, *others = pieces = sorted(pieces, key=lambda piece: piece.place)
     if not others:
         return first.view

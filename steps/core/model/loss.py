@@ -1,34 +1,39 @@
 """One device's share of a batch's loss and gradients."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from steps.config.model.settings import ModelConfig
+from steps.config.objectives import Objective, kind_read_by
 from steps.core.axes import BATCH_AXES, MESH_AXES, sum_copies, sum_over
 from steps.core.batches.inputs import Batch
 from steps.core.blocks.channels.reports import Report, Routing
+from steps.core.blocks.ends import Logits
 from steps.core.blocks.place import Targets
 from steps.core.blocks.primitives import as_rows
 from steps.core.blocks.token_weights import TokenWeights, padding_in, real_tokens
 from steps.core.blocks.unit_scaling import loss_factor
 from steps.core.kernels.cross_entropy import losses_and_first_choices, token_losses, weighted_loss
 from steps.core.model.parts import Weights
+from steps.core.model.predictions import Output, Predictions, sums_by_row, units_in
 from steps.core.model.transformer import Transformer
 
 
 class Losses(NamedTuple):
     """The losses of one step, averaged over the global batch."""
 
-    cross_entropy: Float[Array, ""]
-    reports: list[Report]  # For each group of layers, stacked by layer, and then for the two ends.
+    main: Float[Array, ""]  # The cross-entropy, or the loss of the objective.
+    reports: list[Report]  # For each group of layers, stacked by layer, and then for the other parts.
     padding: Int[Array, ""] | None = None  # With conversations, how many places of the global batch are padding.
-    by_row: Float[Array, "batch 2"] | None = None  # Each row's summed cross-entropy, and its number of scored tokens.
+    by_row: Float[Array, "batch 2"] | None = None  # Each row's summed loss, and its number of scored tokens or pairs.
+    figures: dict[str, Array] | None = None  # The further figures of the objective.
 
     @property
     def routing(self) -> Routing | None:
@@ -38,6 +43,14 @@ class Losses(NamedTuple):
         most = max(each.load.shape[-1] for each in routed)  # Two parts may differ in their number of experts.
         padded = [(*each[:2], np.pad(each.load, [(0, 0), (0, most - each.load.shape[-1])])) for each in routed]
         return Routing(*jax.tree.map(lambda *groups: np.concatenate(groups), *padded))
+
+
+class Frozen(NamedTuple):
+    """The model that an objective compares with."""
+
+    model: Transformer
+    weights: Weights
+    step: Array
 
 
 def loss_and_gradients(
@@ -50,12 +63,15 @@ def loss_and_gradients(
     *,
     z_loss_weight: float,
     micro_batch_size: int,
-) -> tuple[Losses, Weights]:
-    """Return the losses of the global batch, and the gradients of this device's share of the weights.
+    objective: Objective | None = None,
+    frozen: Frozen | None = None,
+) -> tuple[Losses, PyTree]:
+    """Return the losses of the global batch, and the gradients of this device's share of the weights or the adapter.
 
     Each token's loss is divided by the global token count from the start, so micro-batches and devices simply add up.
     """
     tokens = jnp.maximum(sum_over(BATCH_AXES, jnp.sum(batch.scored)), 1)
+    units = jnp.maximum(sum_over(BATCH_AXES, jnp.sum(units_in(batch, objective))), 1) if objective else tokens
     sequences = sum_over(BATCH_AXES, len(batch.tokens))
     padding = token_share = None
     if model.has_conversations:
@@ -67,26 +83,37 @@ def loss_and_gradients(
     # A sequence's key follows from its row in the global batch.
     rows = lax.axis_index(BATCH_AXES) * len(batch.tokens) + jnp.arange(len(batch.tokens))
 
-    def objective(weights: Weights, micro: Batch, rows: Array) -> tuple[Array, Losses]:
-        random_keys = jax.vmap(jax.random.fold_in, (None, 0))(random_key, rows)
-        token_weights = None if token_share is None else TokenWeights.of(micro, token_share)
-        shares = micro.scored / tokens
-        targets = Targets(micro.targets, shares, loss_scale, sequences)
-        place = model.place_of(micro.tokens, micro.segments, step)
-        place = place._replace(targets=targets, random_keys=random_keys, token_weights=token_weights)
-        logits, reports, _ = model.run(weights, place)
-        settings, share = logits.settings(model.config, model.platform, z_loss_weight), shares.ravel()
+    def cross_entropy(logits: Logits, micro: Batch) -> tuple[Array, dict[str, Array], Array]:
+        settings, share = logits.settings(model.config, model.platform, z_loss_weight), (micro.scored / tokens).ravel()
         total, losses = weighted_loss(
             settings, as_rows(logits.x), logits.table, micro.targets.ravel(), loss_scale * share
         )
+        return total, {"loss": jnp.sum(losses.reshape(micro.scored.shape) * micro.scored, axis=1)}, micro.scored
+
+    def loss_of(trained: PyTree, micro: Batch, rows: Array) -> tuple[Array, Losses]:
+        drops = objective is None or objective.has_dropout
+        random_keys = jax.vmap(jax.random.fold_in, (None, 0))(random_key, rows) if drops else None
+        token_weights = None if token_share is None else TokenWeights.of(micro, token_share)
+        # A head's further losses would learn a pair or a sample as text to imitate.
+        shares = micro.scored / tokens * (kind_read_by(objective) == "text")
+        targets = Targets(micro.targets, shares, loss_scale, sequences)
+        place = model.place_of(micro.tokens, micro.segments, step)
+        place = place._replace(targets=targets, random_keys=random_keys, token_weights=token_weights)
+        logits, reports, _ = model.run(replace(weights, adapter=trained) if model.adapter else trained, place)
+        if objective:
+            sums, counted = _sums_of(objective, model, logits, frozen, micro)
+            total = loss_scale * jnp.sum(sums["loss"]) / units
+        else:
+            total, sums, counted = cross_entropy(logits, micro)
         for term in _further_terms(reports, model.config):
             total += loss_scale * jnp.sum(term) / sequences
-        sums = jnp.stack([losses.reshape(shares.shape) * micro.scored, micro.scored], axis=-1).sum(axis=1)
-        by_row = jnp.zeros((sequences, 2)).at[rows].set(sums)
-        return total / lax.axis_size("tensor"), Losses(jnp.sum(losses * share), reports, by_row=by_row)
+        by_row = jnp.zeros((sequences, 2)).at[rows].set(jnp.stack([sums["loss"], counted.sum(axis=1)], axis=1))
+        means = {name: jnp.sum(each) / units for name, each in sums.items()}
+        return total / lax.axis_size("tensor"), Losses(means.pop("loss"), reports, by_row=by_row, figures=means)
 
     def one_pass(inputs: tuple[Batch, Array]) -> tuple[Weights, Losses]:
-        return jax.tree.map(lambda a: a.astype(jnp.float32), jax.grad(objective, has_aux=True)(weights, *inputs))
+        found = jax.grad(loss_of, has_aux=True)(weights.adapter if model.adapter else weights, *inputs)
+        return jax.tree.map(lambda a: a.astype(jnp.float32), found)
 
     if len(batch.tokens) == micro_batch_size:
         gradients, losses = one_pass((batch, rows))
@@ -99,8 +126,27 @@ def loss_and_gradients(
     # A value of a user's block may come from this device's heads alone, so reports are averaged along the tensor axis.
     copies = sequences * lax.axis_size("tensor")
     reports = jax.tree.map(lambda total: total / copies, sum_over(MESH_AXES, losses.reports))
-    cross_entropy, by_row = sum_over(BATCH_AXES, (losses.cross_entropy, losses.by_row))
-    return Losses(cross_entropy, reports, padding, by_row), sum_copies(gradients, model.params)
+    main, by_row, figures = sum_over(BATCH_AXES, (losses.main, losses.by_row, losses.figures))
+    return Losses(main, reports, padding, by_row, figures), sum_copies(gradients, model.trained_params)
+
+
+def objective_sums(
+    model: Transformer, weights: Weights, batch: Batch, step: Array, *, objective: Objective, frozen: Frozen | None
+) -> tuple[dict[str, Array], Array]:
+    """Return the sum of each of an objective's figures over a global batch, and the number of its tokens or pairs."""
+    logits = model.run(weights, model.place_of(batch.tokens, batch.segments, step)).logits
+    return sum_over(BATCH_AXES, jax.tree.map(jnp.sum, _sums_of(objective, model, logits, frozen, batch)))
+
+
+def _sums_of(
+    objective: Objective, model: Transformer, logits: Logits, frozen: Frozen | None, batch: Batch
+) -> tuple[dict[str, Array], Array]:
+    other = None
+    if frozen:
+        place = frozen.model.place_of(batch.tokens, batch.segments, frozen.step)
+        other = Output.of(frozen.model, frozen.model.run(frozen.weights, place).logits)
+    units = units_in(batch, objective)
+    return sums_by_row(objective, Predictions(batch, Output.of(model, logits), other, model.platform), units), units
 
 
 def _further_terms(reports: list[Report], config: ModelConfig) -> Iterator[Array]:

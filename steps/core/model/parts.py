@@ -11,14 +11,17 @@ import jax
 from jaxtyping import Array
 
 from infra import InputError
+from steps.config.model.multi_token import depth_of
 from steps.config.model.settings import ModelConfig
-from steps.core.axes import by_name
+from steps.core.axes import Param, by_name
+from steps.core.blocks.block import Block
 from steps.core.blocks.ends import Embedding, Head
 from steps.core.blocks.feed_forward import Moe
+from steps.core.blocks.predictor import Predictor
 from steps.core.blocks.primitives import Norm
 from steps.core.kernels.checks import AttentionUse, ExpertUse, Use
 from steps.core.model.block_trace import Trace, trace_part
-from steps.core.model.stacks import Stacks, check_declarations
+from steps.core.model.stacks import Stacks, check_declarations, declare_layers
 
 
 class Weights(eqx.Module):
@@ -32,6 +35,8 @@ class Weights(eqx.Module):
     # What a user's own ends have beyond the stock fields above, which keep their names and so their initial values.
     own_embedding: Embedding | None = None
     own_head: Head | None = None
+    predictors: Any = None  # Those of multi-token prediction, as one stack.
+    adapter: Any = None  # Only the model of a run with an adapter has this. See `adapter`.
 
 
 class Parts:
@@ -39,9 +44,11 @@ class Parts:
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.stacks = Stacks(config)
+        self.stacks = Stacks(declare_layers(config))
         if config.has_own_block and self._needs_plain_numbers():
-            self.stacks = Stacks(config, looped=False)
+            self.stacks = Stacks(declare_layers(config), looped=False)
+        last, depth = self.stacks.layers[-1].config, depth_of(config.multi_token)
+        self.predictors = Stacks([(last, Predictor.declare(last))] * depth, looped=False) if depth else None
         self._own_embedding = _checked(config.declare_embedding(), Embedding)
         self._own_head = _checked(config.declare_head(), Head)
         self.embedding: Any = self._own_embedding or Embedding.declare(config)
@@ -59,6 +66,7 @@ class Parts:
             positions=self.embedding.positions,
             own_embedding=self._own_embedding and replace(self.embedding, table=None, positions=None, norm=None),
             own_head=self._own_head and replace(head, norm=None, table=None, bias=None),
+            predictors=self.predictors and self.predictors.params,
         )
 
     @property
@@ -68,8 +76,10 @@ class Parts:
 
     def ends_with(self, weights: Weights) -> tuple[Any, Any]:
         """Return the embedding and the head with their weights, as instances of the classes that were declared here."""
-        outer: Any = replace(weights, blocks=None)
-        outer = jax.tree.unflatten(jax.tree.structure(replace(self.params, blocks=None)), jax.tree.leaves(outer))
+        outer: Any = replace(weights, blocks=None, predictors=None, adapter=None)
+        outer = jax.tree.unflatten(
+            jax.tree.structure(replace(self.params, blocks=None, predictors=None)), jax.tree.leaves(outer)
+        )
         table = outer.embedding if self.config.tie_embeddings else outer.output
         embedding, head = outer.own_embedding or self.embedding, outer.own_head or self.head
         return (
@@ -110,6 +120,10 @@ def weight_name(stored: str) -> str:
     return re.sub(r"^blocks\.\d+\.", "blocks.", stored)
 
 
+def is_adaptable(name: str, declared: Param) -> bool:
+    return declared.is_matrix and name.startswith(("blocks.", "predictors."))
+
+
 def _checked(end: Any, kind: type) -> Any:
     if end is None:
         return None
@@ -127,11 +141,13 @@ def _checked(end: Any, kind: type) -> Any:
 def kernel_uses(config: ModelConfig, tensor: int = 1, *, has_conversations: bool = False) -> Iterator[Use]:
     """Yield what the model asks of the kernels on one device, where `tensor` devices share each layer."""
     parts, is_masked = Parts(config), config.mask_documents or has_conversations
-    for trace in parts.traces if config.has_own_block else parts.block_traces:
+    traces, last = parts.traces if config.has_own_block else parts.block_traces, parts.stacks.layers[-1].config
+    further = [Block.declare(last)] if parts.predictors else []
+    for trace in traces + [trace_part(block, last) for block in further]:
         for query, key, value, window, cap in trace.attention:
             window = window if window and window < key[1] else None
             yield AttentionUse(key[1], query[2] // key[2], key[3], value[3], is_masked, window, cap)
-    declared = parts.embedding, [group.first.params for group in parts.stacks.groups], parts.head
+    declared = parts.embedding, [group.first.params for group in parts.stacks.groups], parts.head, further
     for part in jax.tree.leaves(declared, is_leaf=lambda each: isinstance(each, Moe)):
         if isinstance(part, Moe):
             (_, embed, width), experts = part.experts.up.shape, part.experts

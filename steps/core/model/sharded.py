@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -47,6 +48,9 @@ class ShardedModel:
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.weight_specs: Weights = jax.tree.map(lambda declared: declared.spec, transformer.params)
         self.weights: Weights = jax.tree.map(self._abstract_weight, transformer.params)
+        if transformer.adapter:  # It is small, so it is always float32.
+            wide = jax.tree.map(lambda each: each.update(dtype=jnp.float32), self.weights.adapter)
+            self.weights = replace(self.weights, adapter=wide)
         self._devices = devices
         self.step = np.int32(0)
         self._log_probabilities = self._scorer(transformer)
@@ -71,6 +75,12 @@ class ShardedModel:
         model = copy.copy(self)
         model.weights, model.step = weights, np.int32(step)
         return model
+
+    def beside(self, transformer: Transformer, vocab_multiple: int) -> Self:
+        """Lay another model out on the same mesh."""
+        unit = vocab_multiple * self.shape.tensor
+        padded_vocab = -(-transformer.config.vocab_size // unit) * unit
+        return type(self)(transformer, self.shape, self._devices, padded_vocab, self.micro_batch_size)
 
     def in_float32(self, micro_batch_size: int, **changes: Any) -> Self:
         """Return the same weights on the same mesh, computing in float32 with the portable kernels."""
@@ -111,7 +121,9 @@ class ShardedModel:
     def place(self, local: Batch, batch_size: int) -> Batch:
         """Put this host's `local_rows` of a batch on its devices."""
         shape = batch_size, local.tokens.shape[1]
-        return Batch(*(jax.make_array_from_process_local_data(self.batch_sharding, part, shape) for part in local))
+        return jax.tree.map(
+            lambda part: jax.make_array_from_process_local_data(self.batch_sharding, part, shape), local
+        )
 
     def on_devices(self, function: Callable[..., Any], in_specs: list[Any], out_specs: Any) -> Callable[..., Any]:
         """Wrap `function(weights, ...)` to run on each device's shard. `in_specs` are for the other arguments."""
@@ -141,3 +153,15 @@ class ShardedModel:
         shape = tuple(size + extra for size, (_, extra) in zip(declared.shape, padding, strict=True))
         sharding = NamedSharding(self.mesh, declared.spec)
         return jax.ShapeDtypeStruct(shape, declared.stored_as(self.transformer.precision.params), sharding=sharding)
+
+
+def random_weights(model: ShardedModel, seed: Any) -> Weights:
+    """Draw the weights of a model, without any adapter. The seed is an argument, so that trials share the program."""
+    transformer = model.transformer
+
+    def draw(seed: Any) -> Weights:
+        key, dtype = jax.random.key(seed), transformer.precision.params
+        return axes.initialise(transformer.parts.params, key, model.config, model.padded_vocab, dtype)
+
+    shardings = jax.tree.map(lambda weight: weight.sharding, replace(model.weights, adapter=None))
+    return jax.jit(draw, out_shardings=shardings)(np.uint32(seed))

@@ -4,7 +4,7 @@ Layers whose weights have the same names and shapes are stored in one stack, in 
 one loop, so compiling takes as long as the longest pattern, however deep the model is.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,11 +40,11 @@ Visit = Callable[[Any, Any, int, Any, Any], tuple[Any, Any]]
 class Stacks:
     """Without `looped`, each layer is a group of its own, and gets its number as a plain int."""
 
-    def __init__(self, config: ModelConfig, *, looped: bool = True) -> None:
+    def __init__(self, declared: Sequence[tuple[ModelConfig, PyTree]], *, looped: bool = True) -> None:
         self.looped = looped
         self.layers: list[Layer] = []
         layouts: list[dict[str, Any]] = []
-        for settings, block in declare_layers(config):
+        for settings, block in declared:
             check_declarations(block)
             if (layout := by_name(block)) not in layouts:
                 layouts.append(layout)
@@ -87,6 +87,13 @@ class Stacks:
         stack, rows = as_list(blocks)[group.first.stack], group.rows
         leaves = [lax.slice_in_dim(leaf, rows[0], rows[-1] + 1, rows.step) for leaf in jax.tree.leaves(stack)]
         return jax.tree.unflatten(jax.tree.structure(group.first.params), leaves)
+
+    def named_rows_of(self, group: LayerGroup, field: str, stacked: Mapping[str, PyTree] | None) -> dict[str, PyTree]:
+        """Take values by the stored names of weights, and return a group's rows of them by their names in a block."""
+        prefix = f"{field}.{group.first.stack}." if type(self.params) is tuple else f"{field}."
+        rows = slice(group.rows.start, group.rows.stop, group.rows.step)
+        own = {name.removeprefix(prefix): each for name, each in (stacked or {}).items() if name.startswith(prefix)}
+        return jax.tree.map(lambda leaf: leaf[rows], own)
 
     def _stacked_params(self, stack: int) -> PyTree:
         blocks = [self.layers[number].params for number in self.numbers_in(stack)]

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from infra import InputError
+from steps.config.adapter import Lora
 from steps.config.model.settings import ModelConfig
 from steps.config.precision import Precision
 from steps.core.axes import by_name, gather
@@ -24,9 +25,11 @@ from steps.core.blocks.channels.shared_values import Store, Wanted, empty_store,
 from steps.core.blocks.context import Context, dropout, unwatched
 from steps.core.blocks.ends import Logits
 from steps.core.blocks.place import Place
+from steps.core.blocks.predictor import place_ahead
 from steps.core.blocks.primitives import Hidden
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.kernels.saving import policy_for
+from steps.core.model.adapter import declare_adapter, merged
 from steps.core.model.block_trace import Trace, problems_in
 from steps.core.model.contexts import Contexts
 from steps.core.model.parts import Parts, Weights, weight_name
@@ -45,7 +48,8 @@ class Past(NamedTuple):
 
 class Result(NamedTuple):
     logits: Logits
-    reports: list[Report]  # In training: for each group of layers, stacked by layer, and then for the two ends.
+    # In training: for each group of layers, stacked by layer, then for the two ends, and then for each predictor.
+    reports: list[Report]
     past: Past
 
 
@@ -58,6 +62,7 @@ class Transformer:
     batch_tokens: int = 1  # The number of tokens in a global batch. Unit scaling scales gradients by it.
     watch: Callable[..., Array] = unwatched
     has_conversations: bool = False  # Whether some rows may hold conversations, which never see each other.
+    adapter: Lora | None = None
 
     @property
     def platform(self) -> str:
@@ -71,9 +76,14 @@ class Transformer:
     def stacks(self) -> Stacks:
         return self.parts.stacks
 
-    @property
+    @cached_property
     def params(self) -> Weights:
-        return self.parts.params
+        plain = self.parts.params
+        return replace(plain, adapter=declare_adapter(plain, self.adapter)) if self.adapter else plain
+
+    @property
+    def trained_params(self) -> PyTree:
+        return self.params.adapter or self.params
 
     def with_changes(self, **changes: Any) -> "Transformer":
         """Change any field but the config. The parts are kept, since declaring them again may define new classes."""
@@ -86,6 +96,8 @@ class Transformer:
         for name, weight in by_name(weights).items():
             stack = re.match(r"blocks\.(?:(\d+)\.)?", name)
             layers = self.stacks.numbers_in(int(stack[1] or 0)) if stack else []
+            if name.startswith("predictors."):
+                layers = [self.config.num_layers + number for number in range(weight.shape[0])]
             yield weight_name(name), layers, weight
 
     def place_of(self, tokens: Int[Array, "batch seq"], segments: Int[Array, "batch seq"], step: Any) -> Place:
@@ -122,26 +134,30 @@ class Transformer:
         x = dropout(x, place.random_keys, self.config.dropout, "embedding")
         store = with_written(store, first.shared_values.written, None)
 
-        x, store, reports, kept = self._run_layers(x, store, weights.blocks, contexts, past.layers)
+        x, store, reports, kept = self._run_layers(x, store, weights, contexts, past.layers)
 
         head = self._gather(head, parts.head, precision.output)
         last = contexts.of(head, settings, after_layers, precision.output, store, past.head)
         logits = head(x, last)
         for end, trace in itertools.zip_longest((first, last), self._own_traces[-2:]):
             reports.append(jax.tree.map(lambda value: value[None], _report_of(end, None, trace)))
+        if place.targets and parts.predictors:
+            hidden = head.norm(x, settings) if head.norm else x
+            reports += self._run_predictors(hidden, weights, embedding, head, place)
         return Result(logits, reports if place.targets else [], Past(first.memory.kept, kept, last.memory.kept))
 
     def _run_layers(
-        self, x: Hidden, store: Store, blocks: PyTree, contexts: Contexts, past: list[Kept] | None
+        self, x: Hidden, store: Store, weights: Weights, contexts: Contexts, past: list[Kept] | None
     ) -> tuple[Hidden, Store, list[Any], list[Kept]]:
         # On a CPU, copying activations in and out of a loop's stack costs more than compiling a few layers.
         unroll = self.platform == "cpu" and self.config.num_layers <= _MOST_LAYERS_UNROLLED and self.recompute == "none"
 
-        def visit(carry: tuple[Hidden, Store], block: Any, index: int, number: Any, kept: Kept | None) -> Any:
+        def visit(carry: tuple[Hidden, Store], block: Any, index: int, number: Any, extra: Any) -> Any:
             (layer, numbers, _), traces = self.stacks.groups[index], self._own_traces
+            kept, pairs = extra
 
             def call(x: Hidden, store: Store, block: Any) -> Any:
-                block = self._gather(block, layer.params, self.precision.compute)
+                block = self._gather(merged(block, pairs), layer.params, self.precision.compute)
                 context = contexts.of(block, layer.config, number, self.precision.compute, store, kept)
                 y, routing = block(x, context)
                 if type(block).__call__ is not Block.__call__:  # The stock block shows each of its branches.
@@ -158,8 +174,33 @@ class Transformer:
             x, written, report, kept = call(*carry, block)
             return (x, with_written(carry[1], written, number)), (report, kept)
 
-        (x, store), outputs = self.stacks.run(visit, (x, store), blocks, past, unroll=unroll)
+        extras = [
+            (past[index] if past else None, self.stacks.named_rows_of(group, "blocks", weights.adapter))
+            for index, group in enumerate(self.stacks.groups)
+        ]
+        (x, store), outputs = self.stacks.run(visit, (x, store), weights.blocks, extras, unroll=unroll)
         return x, store, [report for report, _ in outputs], [kept for _, kept in outputs]
+
+    def _run_predictors(self, hidden: Hidden, weights: Weights, embedding: Any, head: Any, place: Place) -> list[Any]:
+        """Return each predictor's report, which has its loss."""
+        stacks, settings, precision = self.parts.predictors, self.config.multi_token, self.precision
+        assert stacks and settings
+
+        def visit(hidden: Hidden, predictor: Any, index: int, _: Any, pairs: Any) -> tuple[Hidden, Any]:
+            layer, number = stacks.layers[index], self.config.num_layers + index
+            contexts = Contexts(place_ahead(place, index + 1), [layer.config], self.kernels, Wanted(), self.watch)
+
+            predictor = self._gather(merged(predictor, pairs), layer.params, precision.compute)
+            context = contexts.of(predictor, layer.config, number, precision.compute, {}, None)
+            x = predictor(hidden, embedding(context).astype(precision.compute), context)
+            logits = predictor.head_like(head)(x, context._replace(dtype=precision.output, watch=unwatched))
+            loss = logits.loss(context, ahead=index + 2)
+            context.add_loss("multi_token", settings.loss_weight / settings.depth * loss)
+            context.log("multi_token", loss)
+            return predictor.final_norm(x, layer.config), _report_of(context, None, None)
+
+        pairs = [stacks.named_rows_of(group, "predictors", weights.adapter) for group in stacks.groups]
+        return stacks.run(visit, hidden, weights.predictors, pairs)[1]
 
     def _gather(self, weights: PyTree, params: PyTree, dtype: str) -> PyTree:
         # With unit scaling, weights stay in float32 until their matmul, so that a gradient is divided by the batch

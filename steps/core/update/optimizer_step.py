@@ -1,10 +1,10 @@
 """One optimizer step: unscale and clip the gradients, update the weights, and average them."""
 
 import math
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -29,7 +29,7 @@ class LossScale(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    weights: Weights
+    weights: Any  # All that is trained: the `Weights`, or only an `Adapter`.
     optimizer: optax.OptState
     average: Weights | None
     loss_scale: LossScale | None
@@ -63,14 +63,14 @@ def apply_gradients(
     """Return the next state and the gradients' norm. The `gradients` are those of the scaled loss."""
     gradients, norm = unscale_and_clip(gradients, loss_scale_of(state), rule.optimizer.max_grad_norm)
 
-    wide, params = _in_float32(state.weights), model.params
+    wide, params = _in_float32(state.weights), model.trained_params
     transformation = transformation_at(step, learning_rate, rule.optimizer, rule.length, params, rule.model)
     updates, optimizer = transformation.update(gradients, state.optimizer, wide)
     if rule.model.unit_scale:
         updates = unit_scaling.slow_vectors(updates, params)
-    weights = round_weights(optax.apply_updates(wide, updates), rule.precision.params, step)
-    blocks = with_next_state(model.stacks, state.weights.blocks, weights.blocks, reports)
-    weights = eqx.tree_at(lambda each: each.blocks, weights, blocks)
+    weights = optax.apply_updates(wide, updates)
+    if not rule.adapter:  # Under an adapter, the model's states stay as they are, like its weights.
+        weights = _with_next_states(round_weights(weights, rule.precision.params, step), state.weights, reports, model)
 
     average = moving_average(state.average, weights, rule.ema_beta)
     after = TrainState(weights, optimizer, average, state.loss_scale)
@@ -80,6 +80,14 @@ def apply_gradients(
         if rule.loss_scale == "dynamic":
             after = after._replace(loss_scale=adapt_loss_scale(state.loss_scale, jnp.isfinite(norm)))
     return after, norm
+
+
+def _with_next_states(trained: Weights, before: Weights, reports: list[Report], model: Transformer) -> Weights:
+    trained = replace(trained, blocks=with_next_state(model.stacks, before.blocks, trained.blocks, reports))
+    if stacks := model.parts.predictors:
+        own = reports[-len(stacks.layers) :]
+        trained = replace(trained, predictors=with_next_state(stacks, before.predictors, trained.predictors, own))
+    return trained
 
 
 def unscale_and_clip(gradients: Weights, loss_scale: Array, max_norm: float | None) -> tuple[Weights, Array]:

@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from dataclasses import dataclass, field
 
-from infra.folder_names import DATASET_CARD_FILE
 from infra.storage import store_for
+from steps.data.record_parts import write_dataset_card
 from steps.data.sources.step_files import COUNTS_FILE, DROPPED_FILE
 from steps.formats.summary_file import write_summary
 
@@ -48,8 +48,8 @@ def write_findings(folder: str, findings: Findings) -> None:
     texts = {
         COUNTS_FILE: json.dumps({"format": FORMAT, "read": findings.read, "kept": kept, "dropped": dropped}, indent=1),
         DROPPED_FILE: json.dumps({"format": FORMAT, "samples": findings.samples}, indent=1, ensure_ascii=False),
-        DATASET_CARD_FILE: json.dumps({"configs": [{"config_name": "default", "data_files": "part-*.jsonl.gz"}]}),
     }
     for name, text in texts.items():
         store_for(folder).write(f"{folder}/{name}", f"{text}\n".encode(errors="backslashreplace"))
+    write_dataset_card(folder)
     write_summary(folder, lines)

@@ -1,11 +1,6 @@
 """One pass over a source's records: each is kept, changed or dropped, and the result is written as a new source."""
 
-import base64
-import datetime
-import decimal
 import gzip
-import json
-import uuid
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +13,7 @@ from infra.storage import store_for
 from steps.data import shard_map
 from steps.data.curation.findings import Findings, write_findings
 from steps.data.curation.state_watch import StateWatch
+from steps.data.record_parts import Parts, as_line
 from steps.data.sources.documents import Documents
 from steps.data.sources.files import File, list_files, split_large
 from steps.data.sources.records import Record
@@ -25,7 +21,6 @@ from steps.data.sources.source import Source
 
 _LEAST_SHARD_BYTES = 2**21
 _WANTED_SHARDS = 16  # A user's function runs on one core, so even a small corpus is split.
-_PART_BYTES = 2**23
 
 
 class Dropped(NamedTuple):
@@ -83,7 +78,7 @@ class Curation:
             if name.startswith("part-") and name not in parts:
                 store.delete(f"{folder}/{name}")
         if not parts:  # An empty output is still a source.
-            _Parts(folder, 0).save()
+            Parts(folder, 0).save()
         total = Findings()
         for each in results:
             total.add(Findings(**each["findings"] | {"dropped": Counter(each["findings"]["dropped"])}))
@@ -96,7 +91,7 @@ class Curation:
 def _write_shard(
     judge_of: Callable[[Shard], Judge], functions: Sequence[object], folder: str, shard: Shard
 ) -> dict[str, Any]:
-    judge, parts, findings = judge_of(shard), _Parts(folder, shard.number), Findings()
+    judge, parts, findings = judge_of(shard), Parts(folder, shard.number), Findings()
     watch = StateWatch(functions)
     for documents, record, number in shard.records():
         findings.read += 1
@@ -104,7 +99,7 @@ def _write_shard(
             findings.drop(result.reason, record.get(shard.text_field, record))
             continue
         try:
-            line = _as_line(result)
+            line = as_line(result)
         except (TypeError, ValueError, RecursionError) as error:
             raise documents.error(f"the record cannot be written as JSON ({error}); use plain values") from None
         parts.add(line)
@@ -121,46 +116,3 @@ def _has_all_parts(folder: str, result: dict[str, Any], sizes: dict[str, int]) -
         return all(gzip.decompress(store_for(folder).read(f"{folder}/{name}") or b"") for name in result["parts"])
     except (EOFError, gzip.BadGzipFile, zlib.error):
         return False
-
-
-class _Parts:
-    """The compressed files of one shard. The same lines always give the same bytes."""
-
-    def __init__(self, folder: str, shard: int) -> None:
-        self._folder, self._shard = folder, shard
-        self.lines, self.sizes = bytearray(), dict[str, int]()
-
-    def add(self, line: str) -> None:
-        self.lines += line.encode(errors="backslashreplace") + b"\n"  # That spells a lone surrogate as JSON does.
-        if len(self.lines) >= _PART_BYTES:
-            self.save()
-
-    def save(self) -> None:
-        name = f"part-{self._shard:07d}-{len(self.sizes):05d}.jsonl.gz"
-        store_for(self._folder).write(f"{self._folder}/{name}", data := gzip.compress(self.lines, 3, mtime=0))
-        self.sizes[name] = len(data)
-        self.lines.clear()
-
-
-def _as_line(record: Record) -> str:
-    """JSON has neither NaN nor infinity, so they become null."""
-    try:
-        return json.dumps(record, ensure_ascii=False, allow_nan=False, default=_as_json)
-    except ValueError:
-        finite = json.loads(json.dumps(record, default=_as_json), parse_constant=lambda _: None)
-        return json.dumps(finite, ensure_ascii=False)
-
-
-def _as_json(value: Any) -> Any:
-    """Convert the types that Parquet and NumPy have, and JSON lacks."""
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    if isinstance(value, datetime.timedelta):
-        return value.total_seconds()
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    if isinstance(value, decimal.Decimal | uuid.UUID):
-        return str(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"it holds a value of type {type(value).__name__}")

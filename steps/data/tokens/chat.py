@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from executor import IdentityConfig, InputError
 from infra.errors import require_choice, require_type
@@ -24,7 +24,33 @@ class Unstated(str):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chat(IdentityConfig):
+class ChatOptions(IdentityConfig):
+    """What all formats have whose records pass through a chat template."""
+
+    prompt: str = "prompt"
+    template: str | None = None
+    too_long: str = Unstated("cut")
+
+    holds: ClassVar[str | None] = None  # See `CacheDescription.holds`.
+
+    @property
+    def record_fields(self) -> tuple[str, ...]:
+        """The fields of a record that hold its text."""
+        raise NotImplementedError
+
+    def check_config(self) -> None:
+        for name, value in vars(self).items():
+            if name != "template":
+                require_type(name, value, str)
+        require_choice("too_long", self.too_long, ["cut", "drop"])
+        if self.template is not None:
+            if not isinstance(self.template, str) or "messages" not in self.template:
+                raise InputError(f"template is the text of a Jinja template over messages, not {self.template!r:.80}")
+            check_template(self.template)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat(ChatOptions):
     """The `format` of a `tokenize_step` whose records are conversations. Only the assistant's replies are scored.
 
     Attributes:
@@ -36,19 +62,11 @@ class Chat(IdentityConfig):
     """
 
     messages: str = "messages"
-    prompt: str = "prompt"
     completion: str = "completion"
-    template: str | None = None
-    too_long: str = Unstated("cut")
 
-    def check_config(self) -> None:
-        for name in ("messages", "prompt", "completion"):
-            require_type(name, getattr(self, name), str)
-        require_choice("too_long", self.too_long, ["cut", "drop"])
-        if self.template is not None:
-            if not isinstance(self.template, str) or "messages" not in self.template:
-                raise InputError(f"template is the text of a Jinja template over messages, not {self.template!r:.80}")
-            check_template(self.template)
+    @property
+    def record_fields(self) -> tuple[str, ...]:
+        return self.messages, self.prompt, self.completion
 
 
 class Conversation(NamedTuple):
@@ -58,7 +76,7 @@ class Conversation(NamedTuple):
     options: dict[str, Any]  # The template's variables, such as `enable_thinking`.
 
 
-def templates_for(chat: Chat, tokenizer: TokenizerFiles) -> dict[str, str]:
+def templates_for(chat: ChatOptions, tokenizer: TokenizerFiles) -> dict[str, str]:
     """Return the template named "default", and the one named "tool_use" if there is one."""
     templates = {"default": chat.template} if chat.template else find_templates(tokenizer)
     if templates and "default" not in templates:
@@ -81,10 +99,10 @@ def conversation_in(record: Record, chat: Chat, *, is_parquet: bool) -> Conversa
     names_a_pair = (chat.prompt, chat.completion) != (Chat.prompt, Chat.completion) and chat.messages == Chat.messages
     if record.get(chat.messages) is not None and not (names_a_pair and record.get(chat.completion) is not None):
         fields = [chat.messages]
-        prompt, completion = [], _messages(record, chat.messages, None)
+        prompt, completion = [], messages_in(record, chat.messages, None)
     elif chat.prompt in record and chat.completion in record:
         fields = [chat.prompt, chat.completion]
-        prompt, completion = _messages(record, chat.prompt, "user"), _messages(record, chat.completion, "assistant")
+        prompt, completion = messages_in(record, chat.prompt, "user"), messages_in(record, chat.completion, "assistant")
     else:
         raise InputError(
             wrapping_of(record, chat.messages, chat.prompt)
@@ -103,10 +121,32 @@ def conversation_in(record: Record, chat: Chat, *, is_parquet: bool) -> Conversa
     return Conversation(messages, scored, tools, _options(record))
 
 
+def prompt_in(record: Record, text_field: str, *, chat: bool) -> str | list[Message]:
+    """Return the text that a model is to continue, or the messages to which it is to reply.
+
+    A reply at the end of the messages is left out. With `chat`, a text is a user's message.
+    """
+    names = ("prompt", "messages", "text") if text_field == "text" else (text_field,)
+    if not (field := next((name for name in names if record.get(name) is not None), None)):
+        raise InputError(
+            f"a prompt is in the field {' or '.join(map(repr, names))}, and this record has {', '.join(record)}; "
+            "name yours, as in Source(files, text_field='question')"
+        )
+    if isinstance(record[field], str) and not chat:
+        return str(record[field])
+    if needed := next((name for name in ("tools", OPTIONS_FIELD) if record.get(name)), None):
+        raise InputError(f"a prompt cannot have {needed!r}; put what the model must see into its messages")
+    messages = conversation_in(
+        record | {"messages": messages_in(record, field, "user")}, Chat(), is_parquet=False
+    ).messages
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return messages
+
+
 def system_fields(record: Record, chat: Chat) -> list[str]:
     """Return the fields in which a record has a system prompt beside its messages."""
-    taken = (chat.messages, chat.prompt, chat.completion)
-    return [name for name in ("system", "system_prompt") if record.get(name) and name not in taken]
+    return [name for name in ("system", "system_prompt") if record.get(name) and name not in chat.record_fields]
 
 
 def _system_message(record: Record, field: str, messages: list[Message]) -> list[Message]:
@@ -138,7 +178,7 @@ def _tools(record: Record) -> list[dict[str, Any]] | None:
     return tools
 
 
-def _messages(record: Record, field: str, role_of_text: str | None) -> list[Message]:
+def messages_in(record: Record, field: str, role_of_text: str | None) -> list[Message]:
     given = cleaned(record[field])
     if role_of_text and isinstance(given, str):
         given = [{"role": role_of_text, "content": given}]

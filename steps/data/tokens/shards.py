@@ -27,6 +27,8 @@ from steps.formats.tokens.cache_description import (
     CORRECTIONS,
     FORMAT,
     MARKS,
+    SAMPLE_VALUES,
+    VALUES,
     Stretch,
     block_checksums,
     dtype_for,
@@ -188,19 +190,28 @@ class _Filler:
 def write_part(folder: str, name: str, data: bytes, tokens: int) -> Stretch:
     """Name the part by its content: a redo then gives the same files, and two attempts never clash over one."""
     file = f"{name}-{checksum(data)}.bin"
-    store_for(folder).write(f"{folder}/{file}", data)
-    store_for(folder).write(f"{folder}/{file}{CHECKSUMS}", block_checksums(data, BLOCK_BYTES))
+    write_blocks(f"{folder}/{file}", data)
     return Stretch(file, tokens, block_bytes=BLOCK_BYTES)
 
 
-def has_all_parts(folder: str, dtype: str, saved: dict[str, Any], sizes: dict[str, int]) -> bool:
+def write_blocks(url: str, data: bytes) -> None:
+    store_for(url).write(url, data)
+    store_for(url).write(f"{url}{CHECKSUMS}", block_checksums(data, BLOCK_BYTES))
+
+
+def has_all_parts(
+    folder: str, dtype: str, saved: dict[str, Any], sizes: dict[str, int], *, has_values: bool = False
+) -> bool:
     """Whether each part that a shard has saved is in the folder, whole and with the files that go with it."""
     for part in (Stretch(**each) for each in saved["parts"]):
-        size = part.tokens * np.dtype(dtype).itemsize
-        if sizes.get(f"{part.file}") != size:
-            return False
-        if part.block_bytes and sizes.get(f"{part.file}{CHECKSUMS}") != 4 * -(-size // part.block_bytes):
-            return False
+        widths = {f"{part.file}": np.dtype(dtype).itemsize}
+        if has_values:
+            widths[f"{part.file}{VALUES}"] = 4 * len(SAMPLE_VALUES)
+        for name, width in widths.items():
+            if sizes.get(name) != (size := part.tokens * width):
+                return False
+            if part.block_bytes and sizes.get(f"{name}{CHECKSUMS}") != 4 * -(-size // part.block_bytes):
+                return False
         for ending, expected in ((CORRECTIONS, part.corrections), (MARKS, part.marks)):
             if expected and checksum(store_for(folder).read(f"{folder}/{part.file}{ending}") or b"") != expected:
                 return False

@@ -33,9 +33,12 @@ from steps.data.sources.files import File, list_files, split_large
 from steps.data.sources.records import RecordFile
 from steps.data.sources.source import Corpus, as_corpus
 from steps.data.sources.step_files import COUNTS_FILE
-from steps.data.tokens.chat import Chat, Unstated, conversation_in, templates_for
+from steps.data.tokens.chat import Chat, ChatOptions, Unstated, conversation_in, templates_for
 from steps.data.tokens.earlier_chats import why_outdated
+from steps.data.tokens.preferences import Preferences, pair_in
+from steps.data.tokens.samples import Samples, advantage_in
 from steps.data.tokens.tokenizer_steps import as_tokenizer
+from steps.formats.text_encoding import TextEncoder
 from steps.formats.tokens.cache_description import (
     FORMAT,
     CacheDescription,
@@ -43,8 +46,9 @@ from steps.formats.tokens.cache_description import (
     dtype_for,
     write_description,
 )
-from steps.formats.tokens.chat_template import ChatFormat, ChatTemplate, write_chat_format
+from steps.formats.tokens.chat_template import ChatFormat, ChatTemplate, find_templates, write_chat_format
 from steps.formats.tokens.tokenizer_files import (
+    TokenizerFiles,
     copy_tokenizer,
     read_json,
     read_tokenizer,
@@ -68,7 +72,7 @@ class TokenizeConfig(IdentityConfig):
     workers: int | None = runtime_field(default=None)
     output_path: str = runtime_field(default=this_output_path())
     begin_token: bool = added_field(False)
-    format: Chat | None = added_field(None)
+    format: ChatOptions | None = added_field(None)
     states_too_long: bool = runtime_field(default=True)  # Runs read this. The cache is the same either way.
 
     def check_config(self) -> None:
@@ -77,8 +81,11 @@ class TokenizeConfig(IdentityConfig):
             if getattr(self, name) is not None:
                 require_int(name, getattr(self, name))
         if self.format is not None:
-            if not isinstance(self.format, Chat):
-                raise InputError(f"format takes Chat(), not {self.format!r:.80}; for a file's, use Source(format=...)")
+            if not isinstance(self.format, ChatOptions):
+                raise InputError(
+                    f"format takes Chat(), Preferences() or Samples(), not {self.format!r:.80}; "
+                    "for a file's, use Source(format=...)"
+                )
             self.format.check_config()
             if self.max_tokens:
                 raise InputError("max_tokens would cut a conversation; drop it, and take a Portion of the step")
@@ -94,21 +101,21 @@ def tokenize_step(
     max_tokens: int | None = None,
     workers: int | None = None,
     begin_token: bool = False,
-    format: Chat | None = None,
+    format: ChatOptions | None = None,
     **options: Any,
 ) -> ExecutorStep:
     """Make a step that tokenizes `source`, a `Source` or just its files, into a token cache.
 
     `max_tokens` caps the total number of tokens, which are then taken from the beginning of every file. With
     `begin_token`, each document begins with the tokenizer's begin token. With `format=Chat()`, the records are
-    conversations, of which only the replies are scored.
+    conversations, of which only the replies are scored. `Preferences()` and `Samples()` are for other objectives.
     """
     if isinstance(max_tokens, float) and max_tokens.is_integer():
         max_tokens = int(max_tokens)
-    tokenizer = as_tokenizer(tokenizer, with_template=isinstance(format, Chat) and format.template is None)
+    tokenizer = as_tokenizer(tokenizer, with_template=isinstance(format, ChatOptions) and format.template is None)
     config = TokenizeConfig(as_corpus(source), tokenizer, max_tokens, workers, begin_token=begin_token, format=format)
-    if isinstance(chat := unwrap_versioned_value(format), Chat) and isinstance(chat.too_long, Unstated):
-        plain = with_fields(format if isinstance(format, Chat) else chat, {"too_long": str(chat.too_long)})
+    if isinstance(chat := unwrap_versioned_value(format), ChatOptions) and isinstance(chat.too_long, Unstated):
+        plain = with_fields(format if isinstance(format, ChatOptions) else chat, {"too_long": str(chat.too_long)})
         config = replace(config, format=plain, states_too_long=False)
     hooks = Hooks(
         check_config=TokenizeConfig.check_config, check_inputs=_check_inputs, check_earlier_output=_check_earlier
@@ -121,7 +128,7 @@ def _check_earlier(config: TokenizeConfig) -> str | None:
         read = (read_json(f"{config.output_path}/{_SOURCES_FILE}") or {}).get("files", [])
     except InputError:
         read = []  # A damaged file is for `verify` to report.
-    if (why := why_misread(config.source, [each["url"] for each in read])) or config.format is None:
+    if (why := why_misread(config.source, [each["url"] for each in read])) or type(config.format) is not Chat:
         return why
     return why_outdated(config.source, config.format, config.output_path, config.tokenizer)
 
@@ -135,16 +142,27 @@ def _check_inputs(config: TokenizeConfig) -> None:
     if tokenizer and config.begin_token:
         tokenizer.begin_ids()
     if tokenizer and config.format:
-        templates_for(config.format, tokenizer)
+        _templates_of(config.format, tokenizer)
 
 
-def _check_conversations(source: Corpus, chat: Chat) -> None:
+def _templates_of(chat: ChatOptions, tokenizer: TokenizerFiles) -> dict[str, str]:
+    """Samples that bring their ids need no template."""
+    is_idle = isinstance(chat, Samples) and not chat.template and not find_templates(tokenizer)
+    return {} if is_idle else templates_for(chat, tokenizer)
+
+
+def _check_conversations(source: Corpus, chat: ChatOptions) -> None:
     check_source(source, needs_text=False)
     for path in filter(os.path.isfile, source.files[:20]):
         with RecordFile(File(path, stated_format=source.format)) as file:
             for record in itertools.islice(file.records(), 1):
                 try:
-                    conversation_in(record, chat, is_parquet=file.format.kind == "parquet")
+                    if isinstance(chat, Preferences):
+                        pair_in(record, chat, is_parquet=file.format.kind == "parquet")
+                    elif isinstance(chat, Samples):
+                        advantage_in(record, chat)
+                    elif isinstance(chat, Chat):
+                        conversation_in(record, chat, is_parquet=file.format.kind == "parquet")
                 except InputError as error:
                     raise file.error(str(error)) from None
 
@@ -207,20 +225,26 @@ def _tokenize_conversations(
 
     assert config.format
     chat, folder, tokenizer = config.format, config.output_path, require_tokenizer(config.tokenizer)
-    sources = templates_for(chat, tokenizer)
-    template = ChatTemplate(tokenizer, sources["default"])
-    write_chat_format(folder, ChatFormat(template.source, template.stop, sources.get("tool_use")))
-    vocabulary = copy_tokenizer(tokenizer, folder, template.begin)
+    if sources := _templates_of(chat, tokenizer):
+        template = ChatTemplate(tokenizer, sources["default"])
+        write_chat_format(folder, ChatFormat(template.source, template.stop, sources.get("tool_use")))
+    # Samples may be plain text, so they begin as the texts of the model whose tokenizer this is.
+    begin = TextEncoder.of_model(config.tokenizer).begin if isinstance(chat, Samples) else template.begin
+    vocabulary = copy_tokenizer(tokenizer, folder, tuple(begin))
     groups = in_shards(files, lambda file: file.size, shard_map.SHARD_BYTES)
     tasks = [ChatTask(f"shard-{n:05d}", each, chat, folder, _threads(len(groups))) for n, each in enumerate(groups)]
     dtype = dtype_for(vocabulary.size)
     # The stage "tokenize" of an earlier release scored other tokens and kept other counts, so its shards are not used.
-    results = progress.run("conversations", fill, tasks, partial(has_all_parts, folder, dtype))
+    results = progress.run(
+        "conversations", fill, tasks, partial(has_all_parts, folder, dtype, has_values=chat.holds == "samples")
+    )
     _write_counts(folder, counts := sum((Counter(each["counts"]) for each in results), Counter()), files)
     stretches = [Stretch(**part) for each in results for part in each["parts"]]
     etags = require_one_version([etag for each in results for etag in each["etags"]])
     read = _describe_readings(files, etags, unfinished=[])
-    return CacheDescription(vocabulary, dtype, counts["texts"], stretches, too_long=chat.too_long), read
+    return CacheDescription(
+        vocabulary, dtype, counts["texts"], stretches, too_long=chat.too_long, holds=chat.holds
+    ), read
 
 
 def _describe_readings(opened: list[File], etags: dict[str, str], unfinished: list[File]) -> list[dict[str, Any]]:
@@ -230,11 +254,15 @@ def _describe_readings(opened: list[File], etags: dict[str, str], unfinished: li
 
 
 def _write_counts(folder: str, counts: Counter[str], files: list[File]) -> None:
+    if counts["equal"] == counts["read"] > 0:
+        raise InputError(f"in each pair of {files[0].url}, the chosen and the rejected reply are the same; fix them")
     if not counts["texts"]:
         raise InputError(
             f"{files[0].url} holds no reply to learn from; give replies the role 'assistant', and not all the weight 0"
         )
-    if unanswered := counts["read"] - counts["kept"]:
+    if counts["equal"]:
+        print(f"warning: dropped {plural(counts['equal'], 'pair')} whose two replies are the same")
+    if unanswered := counts["read"] - counts["kept"] - counts["equal"]:
         print(f"warning: dropped {plural(unanswered, 'conversation')} with no reply to score")
     for name, oddity in _ODDITIES.items():
         if counts[name]:
@@ -242,7 +270,8 @@ def _write_counts(folder: str, counts: Counter[str], files: list[File]) -> None:
     if counts["split"]:
         print(f"split {plural(counts['split'], 'conversation')}, in which the template rewrites earlier messages")
     figures = {name: counts[name] for name in ("read", "kept", "split", "texts", "scored_tokens", *_ODDITIES)}
-    write_json(f"{folder}/{COUNTS_FILE}", {"format": FORMAT, **figures, "dropped": {"no reply": unanswered}})
+    dropped = {"no reply": unanswered} | ({"equal replies": counts["equal"]} if counts["equal"] else {})
+    write_json(f"{folder}/{COUNTS_FILE}", {"format": FORMAT, **figures, "dropped": dropped})
 
 
 def _threads(tasks: int) -> int:

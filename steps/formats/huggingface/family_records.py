@@ -52,6 +52,15 @@ _SIGMOID_ROUTER_TENSORS = {
     "feed_forward.balance_bias": "mlp.gate.e_score_correction_bias",
     **{f"feed_forward.shared.{part}": f"mlp.shared_experts.{part}_proj.weight" for part in PARTS},
 }
+_PREDICTOR_TENSORS = {
+    f"predictors.{ours}": f"model.layers.{{layer}}.{theirs}.weight"
+    for ours, theirs in {
+        "embedding_norm.gain": "enorm",
+        "hidden_norm.gain": "hnorm",
+        "join": "eh_proj",
+        "final_norm.gain": "shared_head.norm",
+    }.items()
+}
 _OLMO_NORMS = {"qk_norm": True, "qk_norm_across_heads": True}
 
 # A model is exported as the first of these that can represent it.
@@ -204,6 +213,7 @@ FAMILIES = {
         write=family_keys.write_deepseek,
         lacks=family_keys.groups_of_one,
         tensors=LLAMA_TENSORS
+        | _PREDICTOR_TENSORS
         | in_layer(
             {
                 "attention.query_down": "self_attn.q_a_proj.weight",
@@ -420,7 +430,7 @@ FAMILIES = {
         read=family_keys.read_glm,
         write=family_keys.write_sigmoid_router,
         lacks=family_keys.groups_of_one,
-        tensors=LLAMA_TENSORS | in_layer(_SIGMOID_ROUTER_TENSORS),
+        tensors=LLAMA_TENSORS | _PREDICTOR_TENSORS | in_layer(_SIGMOID_ROUTER_TENSORS),
     ),
     "qwen3_next": Family(
         class_name="Qwen3NextForCausalLM",

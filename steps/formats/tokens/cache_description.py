@@ -8,6 +8,8 @@ token_bytes.bin   for each id, how many bytes of text it usually stands for, as 
 tokenizer*.json   the tokenizer that made it
 
 A cache of conversations has no separators. It has `*.bin.marks` (see `conversations`) and `chat.json`.
+In a cache of pairs, each chosen conversation is followed by its rejected one. A cache of samples also has
+`*.bin.values`, with the float32 numbers that `SAMPLE_VALUES` names for each token, and their block checksums.
 """
 
 import json
@@ -23,10 +25,13 @@ from infra.storage import read_each, store_for
 
 FORMAT = 1
 CHAT_FORMAT = 2  # A reader of format 1 would score every token of a conversation.
+KINDS_FORMAT = 3  # A reader of format 2 would train on pairs and samples as on plain conversations.
 BLOCK_BYTES = 2**14  # A sequence may be read from anywhere in a file, so each block of this size has a checksum.
 CHECKSUMS = ".crc32c"
 CORRECTIONS = ".bytes"
 MARKS = ".marks"
+VALUES = ".values"
+SAMPLE_VALUES = ("advantages", "sampled_log_probabilities", "temperatures")
 
 
 @dataclass
@@ -61,6 +66,7 @@ class CacheDescription:
     checksums: dict[str, str] = field(default_factory=dict)
     too_long: str | None = None  # In a cache of conversations, "cut" or "drop".
     has_separators: bool = True  # Only a Megatron pair can have none.
+    holds: str | None = None  # "pairs" or "samples", if its conversations are more than that.
 
     @property
     def tokens(self) -> int:
@@ -79,7 +85,7 @@ def read_description(folder: str) -> CacheDescription | None:
         return None
     try:
         stored = json.loads(data)
-        require_format(folder, stored["format"], CHAT_FORMAT)
+        require_format(folder, stored["format"], KINDS_FORMAT)
         if "checksum" in stored and stored.pop("checksum") != _checksum_of(stored):
             raise damaged(url, "does not match its checksum")
         begin = tuple(stored.get("begin", ()))
@@ -88,7 +94,9 @@ def read_description(folder: str) -> CacheDescription | None:
             Stretch(**{part.name: each[part.name] for part in fields(Stretch) if part.name in each})
             for each in stored["shards"]
         ]
-        further = {name: stored[name] for name in ("checksums", "too_long", "has_separators") if name in stored}
+        further = {
+            name: stored[name] for name in ("checksums", "too_long", "has_separators", "holds") if name in stored
+        }
         return CacheDescription(vocabulary, stored["dtype"], stored.get("documents"), stretches, **further)
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise damaged(url, "cannot be read") from None
@@ -110,6 +118,8 @@ def write_description(folder: str, description: CacheDescription) -> None:
         "shards": [asdict(stretch) for stretch in description.stretches],
         "checksums": store.checksums(folder, ["token_bytes.bin"]),
     }
+    if description.holds:
+        stored |= {"format": KINDS_FORMAT, "holds": description.holds}
     store.write(f"{folder}/cache.json", json.dumps(stored | {"checksum": _checksum_of(stored)}, indent=1).encode())
 
 
@@ -132,7 +142,10 @@ def check_cache(folder: str, files: Collection[str]) -> tuple[list[str], set[str
     store, description = store_for(folder), read_description(folder)
     stretches = description.stretches if description else []
     blocks = {
-        each.file: each.block_bytes for each in stretches if each.file and each.block_bytes and each.file in files
+        name: each.block_bytes
+        for each in stretches
+        for name in (each.file, f"{each.file}{VALUES}")
+        if name and each.block_bytes and name in files
     }
     problems = [
         f"{name} does not match its checksums"

@@ -187,6 +187,14 @@ class ChatTemplate:
         return tokenizer
 
 
+def chat_template_of(files: TokenizerFiles) -> ChatTemplate:
+    if not (source := find_template(files)):
+        raise InputError(
+            f"the model in {files.folder} has no chat template; ask it in plain text (drop --chat or chat=True)"
+        )
+    return ChatTemplate(files, source)
+
+
 def _as_transformers_gives(message: Message) -> Message:
     """Drop a message's null keys, and give its reasoning the names that templates read."""
     message = {key: value for key, value in message.items() if value is not None}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steps.formats.tokens.packing import pack_rows
+from steps.formats.tokens.packing import fit_pair, pack_rows
 
 _NUMBER = np.dtype("<u4")
 
@@ -36,9 +36,9 @@ class Conversations:
             edges.append(start + numbers[1 + numbers[0] :])
         return cls(np.concatenate(bounds), np.concatenate(edges))
 
-    def round_up(self, position: int) -> int:
-        """Return the first position, from this one on, that is not inside a conversation."""
-        return int(self.bounds[np.searchsorted(self.bounds, position)])
+    def round_up(self, position: int, together: int = 1) -> int:
+        """Return the first position, from this one on, that is not inside a run of `together` conversations."""
+        return int(self.bounds[::together][np.searchsorted(self.bounds[::together], position)])
 
     def between(self, first: int, end: int) -> "Conversations":
         """Return the conversations between two bounds, with positions that count from the first."""
@@ -70,3 +70,15 @@ def pack(fitted: Fitted, most_tokens: int) -> list[list[tuple[int, int]]]:
     return [
         [(starts[index], starts[index] + lengths[index]) for index in row] for row in pack_rows(lengths, most_tokens)
     ]
+
+
+def pack_pairs(conversations: Conversations, most_tokens: int, too_long: str) -> list[list[tuple[int, int]]]:
+    """Return rows in which each chosen conversation is followed by its rejected one, so that no split parts them."""
+    starts, lengths = conversations.bounds[:-1], np.diff(conversations.bounds)
+    prompts = conversations.edges[np.searchsorted(conversations.edges, starts, "right")] - starts
+    pairs = []
+    for pair_starts, *sizes in zip(*(each.reshape(-1, 2).tolist() for each in (starts, lengths, prompts)), strict=True):
+        if kept := fit_pair(sizes[0], sizes[1], most_tokens, too_long):
+            pairs.append([(start, start + length) for start, length in zip(pair_starts, kept, strict=True)])
+    rows = pack_rows([sum(end - start for start, end in pair) for pair in pairs], most_tokens)
+    return [[side for index in row for side in pairs[index]] for row in rows]

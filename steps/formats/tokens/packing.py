@@ -1,6 +1,7 @@
 """Pack texts of unequal length into rows of one length."""
 
 import bisect
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -28,3 +29,15 @@ def pack_rows(lengths: Sequence[int], row_length: int) -> list[list[int]]:
             bisect.insort(rooms, room - length)
         rows_with[room - length].append(row)
     return rows
+
+
+def fit_pair(lengths: Sequence[int], prompts: Sequence[int], most_tokens: int, too_long: str) -> Sequence[int] | None:
+    """Return the lengths with which the two sides of a pair share one row, or None if the pair is dropped.
+
+    A cut takes from the longer side first. A pair is dropped if a cut would leave a side with only its prompt.
+    """
+    if sum(lengths) <= most_tokens:
+        return lengths
+    most = max(most_tokens - min(lengths), most_tokens // 2)
+    kept = [min(length, most) for length in lengths]
+    return kept if too_long == "cut" and all(map(operator.lt, prompts, kept)) else None

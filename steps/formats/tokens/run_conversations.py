@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from infra import InputError
 from steps.config.mixture import Mixture, Tokens, folder_of
+from steps.config.objectives import why_data_does_not_suit
 from steps.config.resolved_run import ResolvedRun
 from steps.formats.tokens.cache_description import CacheDescription, read_description
 from steps.formats.tokens.conversation_counts import MOST_SHORTENED_SHARE, ConversationCounts, count_conversations
@@ -19,6 +20,14 @@ def trains_on_conversations(data: Mixture) -> bool:
     """Only the caches that exist already are looked at."""
     descriptions = (read_description(folder_of(tokens)) for tokens in trained_tokens(data).values())
     return any(description and description.too_long for description in descriptions)
+
+
+def check_kinds(run: ResolvedRun) -> None:
+    """Check that each cache that exists holds what the run's objective reads."""
+    for name, tokens in trained_tokens(run.data.mixture).items():
+        description = read_description(folder_of(tokens))
+        if description and (problem := why_data_does_not_suit(name, description.holds, run.update.objective)):
+            raise InputError(problem)
 
 
 def check_lengths(run: ResolvedRun) -> list[str]:
@@ -47,9 +56,10 @@ def why_too_long(
     is_stated = description.too_long == "drop" or folder_of(tokens) in may_cut
     if is_stated or counts.cut + counts.dropped <= MOST_SHORTENED_SHARE * counts.conversations:
         return None
+    kind = {"pairs": "Preferences", "samples": "Samples"}.get(description.holds or "", "Chat")
     return (
         f"{counts.describe_shortened(name, seq_len)}, and a step loses at most "
-        f'{MOST_SHORTENED_SHARE:.0%} unasked; raise max_seq_len, or state Chat(too_long="cut") or too_long="drop" '
+        f'{MOST_SHORTENED_SHARE:.0%} unasked; raise max_seq_len, or state {kind}(too_long="cut") or too_long="drop" '
         "(for a cache that is given by its path, list that path in the step's may_cut=)"
     )
 

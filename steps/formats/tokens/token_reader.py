@@ -15,12 +15,14 @@ from steps.formats.tokens.byte_corrections import correction_between
 from steps.formats.tokens.cache_description import (
     CHECKSUMS,
     CORRECTIONS,
+    SAMPLE_VALUES,
+    VALUES,
     block_checksums,
     damaged,
     read_description,
     read_marks,
 )
-from steps.formats.tokens.conversations import Conversations, Fitted, fit, pack
+from steps.formats.tokens.conversations import Conversations, Fitted, fit, pack, pack_pairs
 from steps.formats.tokens.megatron_index import MegatronIndex
 from steps.formats.tokens.text_rules import check_vocabulary
 
@@ -47,9 +49,12 @@ class TokenCache:
         if pair:
             self._first, self._end = MegatronIndex(pair.idx).span(portion.start, portion.end)
         self._too_long, self.conversations = description.too_long, None
+        self.holds = description.holds
         if description.too_long:
             whole = Conversations.from_marks(read_marks(self.path, description))
-            self._first, self._end = whole.round_up(self._first), whole.round_up(self._end)
+            self._first, self._end = (
+                whole.round_up(at, 1 + (self.holds == "pairs")) for at in (self._first, self._end)
+            )
             self.conversations = whole.between(self._first, self._end)
         self.packed = lru_cache(None)(self._pack)
 
@@ -69,6 +74,12 @@ class TokenCache:
         parts = [self._read_bytes(index, first * width, last * width) for index, first, last in self._spans(start, end)]
         return np.frombuffer(b"".join(parts), self._dtype).astype(np.int32)
 
+    def read_values(self, start: int, end: int) -> np.ndarray:
+        """In a cache of samples, return a row of `SAMPLE_VALUES` for each token."""
+        width, spans = 4 * len(SAMPLE_VALUES), self._spans(start, end)
+        parts = [self._read_bytes(index, first * width, last * width, VALUES) for index, first, last in spans]
+        return np.frombuffer(b"".join(parts), "<f4").reshape(-1, len(SAMPLE_VALUES))
+
     def text_bytes(self, start: int, ids: np.ndarray) -> float:
         """Return how many bytes of the source's text lie behind the `ids` that were read from `start`."""
         return int(np.sum(self.token_bytes[ids], dtype=np.int64)) + sum(
@@ -83,6 +94,9 @@ class TokenCache:
         return fit(self.conversations, seq_len + 1, self._too_long)
 
     def _pack(self, seq_len: int) -> list[list[tuple[int, int]]]:
+        if self.holds == "pairs":
+            assert self.conversations and self._too_long
+            return pack_pairs(self.conversations, seq_len + 1, self._too_long)
         return pack(self.fitted(seq_len), seq_len + 1)
 
     def _spans(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
@@ -101,9 +115,9 @@ class TokenCache:
             raise damaged(url, "does not match its checksum")
         return data
 
-    def _read_bytes(self, index: int, start: int, end: int) -> bytes:
+    def _read_bytes(self, index: int, start: int, end: int, ending: str = "") -> bytes:
         """Read a byte range of a stretch's file. Whole blocks are fetched, so that their checksums can be verified."""
-        url, block = self.urls[index], self._stretches[index].block_bytes or 1
+        url, block = self.urls[index] + ending, self._stretches[index].block_bytes or 1
         first, last = start // block, -(-end // block)
         data = store_for(url).read_range(url, first * block, last * block)
         if first * block + len(data) < end:

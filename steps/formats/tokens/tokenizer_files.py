@@ -113,6 +113,11 @@ class TokenizerFiles:
         except Exception as error:  # The library raises nothing more specific.
             raise unreadable(self.folder, error) from None
 
+    @cached_property
+    def digest(self) -> str:
+        """It is equal for tokenizers whose ids mean the same."""
+        return hashlib.sha256(json.dumps([self.separator, sorted(self.ids.items())]).encode()).hexdigest()
+
     def begin_ids(self) -> tuple[int, ...]:
         """Return the ids with which a document begins in a cache that asks for a begin token."""
         named = _content(self.settings.get("bos_token"))
@@ -190,8 +195,7 @@ def copy_tokenizer(files: TokenizerFiles, cache: str, begin: tuple[int, ...]) ->
     sizes = files.token_bytes
     copy_tokenizer_files(files.folder, cache)
     store_for(cache).write(f"{cache}/token_bytes.bin", struct.pack(f"<{len(sizes)}H", *sizes))
-    digest = hashlib.sha256(json.dumps([files.separator, sorted(files.ids.items())]).encode()).hexdigest()
-    return Vocabulary(len(sizes), files.separator, digest, begin)
+    return Vocabulary(len(sizes), files.separator, files.digest, begin)
 
 
 def _content(token: Any) -> Any:

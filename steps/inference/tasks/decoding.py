@@ -8,6 +8,7 @@ import numpy as np
 
 from infra import InputError
 from infra.errors import require_int, require_number
+from steps.config.sampling import Sampling
 
 _FOLLOWED = ("repetition_penalty", "no_repeat_ngram_size", "min_new_tokens", "suppress_tokens", "top_k", "top_p")
 _READ_BY_THE_HARNESS = ("until", "max_gen_toks", "do_sample", "temperature")
@@ -56,6 +57,17 @@ class Decoding:
             require_int(key, getattr(found, key), minimum=0)
         return found
 
+    @property
+    def changes_logits(self) -> bool:
+        bans = self.no_repeat_ngram_size, self.min_new_tokens, self.suppress_tokens
+        return self.repetition_penalty != 1 or any(bans)
+
+    def sampling_of(self, tokens: int) -> Sampling:
+        top_k = self.top_k if self.top_k > 0 else None
+        return Sampling(
+            tokens=tokens, temperature=self.temperature, top_k=top_k, top_p=self.top_p, stop_tokens=self.stop_ids
+        )
+
     def adjust(self, logits: np.ndarray, ids: list[int], new: int) -> np.ndarray:
         """Return the logits of the token after `ids`, of which the last `new` were generated."""
         logits = logits.copy()
@@ -63,12 +75,6 @@ class Decoding:
         logits[ids] = np.where(seen < 0, seen * self.repetition_penalty, seen / self.repetition_penalty)
         banned = [*self.suppress_tokens, *self._repeats(ids), *(self.stop_ids if new < self.min_new_tokens else ())]
         logits[[index for index in banned if index < len(logits)]] = -np.inf
-        if self.temperature:
-            order = np.argsort(-logits, kind="stable")
-            kept = order[: self.top_k] if self.top_k > 0 else order
-            weights = np.exp((logits[kept] - logits[kept[0]]).astype(np.float64) / self.temperature)
-            count = int(np.searchsorted(np.cumsum(weights), self.top_p * weights.sum())) + 1
-            logits[order[min(count, len(kept)) :]] = -np.inf
         return logits
 
     def _repeats(self, ids: list[int]) -> list[int]:

@@ -1,6 +1,7 @@
 """Run a task of lm-evaluation-harness on a Stepstone model. This needs the extra `lm-eval`, and no PyTorch."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,12 +16,13 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from infra import InputError
 from infra.errors import require_choice
 from steps.core.inference.continuations import ContinuationScorer
-from steps.core.inference.sampling import Sampler
+from steps.core.inference.sampling import Request, Sample, Sampler
 from steps.core.model.sharded import ShardedModel
 from steps.formats.task_scores import TaskScores
 from steps.formats.text_encoding import TextEncoder
 from steps.inference.tasks.decoding import Decoding
 from steps.inference.tasks.scoring import digest_of, encode_pairs
+from steps.inference.writer import Keys
 
 # transformers takes the spaces out of these, if a tokenizer that is no BPE sets `clean_up_tokenization_spaces`.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -46,13 +48,21 @@ class HarnessModel(LM):
         return [math.fsum(next(answers).log_probability for _ in text) for text in windows]
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        return [self._generate(*request.args, seed=number) for number, request in enumerate(requests)]
+        """Requests with the same settings share their batches."""
+        by_settings = defaultdict[str, list[int]](list)
+        for number, request in enumerate(requests):
+            by_settings[repr(request.args[1])].append(number)
+        texts, keys = dict[int, str](), Keys(0)
+        for numbers in by_settings.values():
+            contexts = [requests[number].args[0] for number in numbers]
+            texts.update(zip(numbers, self._generate(contexts, requests[numbers[0]].args[1], keys), strict=True))
+        return [texts[number] for number in range(len(requests))]
 
     def _windows(self, text: str) -> list[Any]:
         ids, first = self._encoder.encode_document(text), self._encoder.first_context_id
         return list(map(make_disjoint_window, get_rolling_token_windows(ids, first, self._context_length, 1)))
 
-    def _generate(self, context: str, given: dict[str, Any], *, seed: int) -> str:
+    def _generate(self, contexts: list[str], given: dict[str, Any], keys: Keys) -> list[str]:
         settings = normalize_gen_kwargs(given)
         decoding = Decoding.of(settings, self._generation, self._stop_ids)
         count, stops = settings["max_gen_toks"], [stop for stop in settings["until"] if stop]
@@ -61,14 +71,16 @@ class HarnessModel(LM):
                 f"the task generates up to {count:,} tokens, and the model's context has {self._context_length:,}; "
                 "use a task with a lower max_gen_toks"
             )
-        prompt = self._encoder.encode_document(context) or [self._encoder.first_context_id]
-        ids, prompt = [], prompt[count - self._context_length :]
-        for token in self._sampler.sample(prompt, count, decoding.temperature, seed, decoding.adjust):
-            ids.append(token)
-            spelled = self._decode(ids, with_special=True)  # A stop may be a special token, which the answer omits.
-            if token in self._stop_ids or any(stop in spelled for stop in stops):
-                break
-        return postprocess_generated_text(self._decode(ids, with_special=False), stops, None)
+        prompts = [self._encoder.encode_document(each) or [self._encoder.first_context_id] for each in contexts]
+        requests = [Request(prompt[count - self._context_length :], keys.next_for(prompt)) for prompt in prompts]
+
+        def ends(sample: Sample) -> bool:
+            spelled = self._decode(sample.ids, with_special=True)  # A stop may be a special token.
+            return any(stop in spelled for stop in stops)
+
+        adjust = decoding.adjust if decoding.changes_logits else None
+        samples = self._sampler.sample(requests, decoding.sampling_of(count), ends=ends, adjust=adjust)
+        return [postprocess_generated_text(self._decode(each.ids, with_special=False), stops, None) for each in samples]
 
     def _decode(self, ids: list[int], *, with_special: bool) -> str:
         text, files = self._encoder.decode(ids, with_special=with_special), self._encoder.files

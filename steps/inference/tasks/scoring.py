@@ -12,8 +12,7 @@ from infra.table import columns
 from steps.data.tasks import Item
 from steps.formats.task_scores import TaskScores
 from steps.formats.text_encoding import TextEncoder
-from steps.formats.tokens.chat_template import ChatTemplate, find_template
-from steps.formats.tokens.tokenizer_files import TokenizerFiles
+from steps.formats.tokens.chat_template import ChatTemplate, chat_template_of
 
 if TYPE_CHECKING:
     from steps.core.inference.continuations import Likelihood, Request
@@ -49,14 +48,6 @@ def encode_pairs(pairs: Sequence[tuple[str, str]], encoder: TextEncoder) -> list
             before, continuation = _split(context, ending, ids, encoder)
             requests.append((encoder.begin + before or [encoder.first_context_id], continuation))
     return requests
-
-
-def chat_template_of(files: TokenizerFiles) -> ChatTemplate:
-    if not (source := find_template(files)):
-        raise InputError(
-            f"the model in {files.folder} has no chat template; ask it in plain text (drop --chat or chat=True)"
-        )
-    return ChatTemplate(files, source)
 
 
 def digest_of(items: Iterable[Any]) -> str:

@@ -14,7 +14,6 @@ from executor import (
     Hooks,
     IdentityConfig,
     InputError,
-    InputName,
     ResourceConfig,
     current_attempt,
     recorded_field,
@@ -23,10 +22,8 @@ from executor import (
 )
 from executor.step import LocalInput
 from infra.errors import require_choice, require_int, require_type
-from infra.folder_names import META
-from infra.storage.schemes import is_on_hub, is_remote
+from infra.storage.schemes import is_on_hub
 from steps.config.mesh import MeshConfig
-from steps.config.precision import Precision
 from steps.data.sources import hub
 from steps.data.sources.source import as_input
 from steps.data.standard_tasks import STANDARD_TASKS
@@ -36,15 +33,15 @@ from steps.formats.run_result import read_result
 from steps.formats.summary_file import write_summary
 from steps.formats.task_scores import TaskScores, write_task_scores
 from steps.formats.text_encoding import TextEncoder
+from steps.formats.tokens.chat_template import chat_template_of
 from steps.inference.evaluate import Scoring
+from steps.inference.given_model import load_on_mesh, scoring_for
 from steps.inference.tasks.earlier_scores import why_outdated
-from steps.inference.tasks.scoring import chat_template_of, score_items, scores_table
+from steps.inference.tasks.open_questions import are_open, score_answers
+from steps.inference.tasks.scoring import score_items, scores_table
+from steps.inference.writer import Writer
 from steps.shipped import shipped_step
-from steps.training.config import TrainConfig
 from steps.training.given_runs import after_searches
-from steps.training.model_source import model_source
-from steps.training.own_code.trained_model import RunModel
-from steps.training.worker import join_gang
 
 if TYPE_CHECKING:
     from steps.core.model.sharded import ShardedModel
@@ -103,21 +100,11 @@ def task_step(
     if not isinstance(tasks, Mapping) or not tasks:
         raise InputError(f"task_step takes tasks by name, such as {{'arc': Task('arc.jsonl')}}, not {tasks!r:.80}")
     stored = {label: _as_stored(label, task) for label, task in tasks.items()}
-    if (source := model_source(model)).kind == "run" and (run := source.config):
-        _check_choice_of_weights(model.name, run, at, ema)
-        scoring, options = Scoring.of_run(run, resources, trust_code), {"env_vars": model.env_vars} | options
-    elif at is not None or ema:
-        raise InputError("at= and ema= choose among the weights of a training step; drop them for any other model")
-    else:
-        model, cache = _as_model(model), InputName.hardcoded(f"{META}/compiled")
-        unknown = RunModel.of(None, trust_code)
-        scoring = Scoring(unknown, "float32", 0, False, MeshConfig(), resources or ResourceConfig(), cache)
-    require_type("mesh", mesh or scoring.mesh, MeshConfig)
+    model, scoring, options = scoring_for(model, at, ema, resources, mesh, trust_code, options)
     needs_harness = any(isinstance(task, HarnessTask) for task in stored.values())
     version = _harness_version() if needs_harness else None
-    config = TasksConfig(model, stored, at, bool(ema), version, replace(scoring, mesh=mesh or scoring.mesh))
+    config = TasksConfig(model, stored, at, bool(ema), version, scoring)
     hooks = Hooks(check_inputs=_check_inputs, starts_from=_starts_from, check_earlier_output=_check_earlier_output)
-    options = {"resources": scoring.resources} | options
     generates = any(isinstance(task, HarnessTask) and _may_generate(task) for task in stored.values())
     return shipped_step(
         name, _score, config, options, version=2 if generates else 1, hooks=hooks, variables=hub.VARIABLES
@@ -150,7 +137,7 @@ def _as_stored(label: Any, task: Any) -> Task | HarnessTask:
 def _may_generate(task: HarnessTask) -> bool:
     """Tell, without loading the harness, whether a task may generate text. Version 2 corrected how that is done."""
     if task.folder is None:
-        return task.name not in STANDARD_TASKS
+        return task.name == "gsm8k" or task.name not in STANDARD_TASKS
     if not isinstance(task.folder, LocalInput):
         return True
     texts = [file.read_bytes() for file in Path(task.folder.path).rglob("*yaml") if file.is_file()]
@@ -158,26 +145,6 @@ def _may_generate(task: HarnessTask) -> bool:
     return any(re.search(b"generate_until|generation_kwargs", text) for text in texts) or not any(
         b"output_type" in text for text in texts
     )
-
-
-def _as_model(model: Any) -> Any:
-    is_path = isinstance(model, str | os.PathLike) and not is_on_hub(str(model))
-    if is_path and (is_remote(str(model)) or os.path.isdir(os.path.expanduser(model))):
-        return as_input(model)
-    if is_path or isinstance(model, str | list | tuple | Mapping) or model is None:
-        raise InputError(
-            f"a model is one step or one folder, and {model!r:.80} is neither; for the hub, use fetch_model_step"
-        )
-    return model
-
-
-def _check_choice_of_weights(name: str, run: TrainConfig, at: int | None, ema: bool) -> None:
-    if at is not None:
-        require_int(f"at, a step that {name} trains,", at, minimum=run.inherited_steps + 1)
-        if at > run.steps:
-            raise InputError(f"{name} ends at step {run.steps:,}, so it has no checkpoint at {at:,}; lower at=")
-    if ema and run.trainer.ema_beta is None:
-        raise InputError(f"{name} keeps no moving average to score; set ema_beta, or drop ema=True")
 
 
 def _harness_version() -> str:
@@ -229,23 +196,26 @@ def _score(config: TasksConfig) -> None:
     if any(isinstance(task, Task) and task.chat for task in config.tasks.values()):
         chat_template_of(encoder.files)  # Refuse a model that has none before its weights are loaded.
 
-    current_attempt().doing("loading the model")
-    join_gang(scoring.resources, compile_cache=scoring.compile_cache)
+    model = load_on_mesh(config.model, scoring, average=config.ema, step=config.at)
     import jax
 
     from steps.core.inference.continuations import ContinuationScorer
-    from steps.core.inference.finished_model import model_for_scoring, with_stored_weights
+    from steps.core.inference.sampling import Sampler
     from steps.core.mesh.hosts import wait_for_all_hosts
 
-    settings = scoring.model.load(config.model)
-    scoring.mesh.check_model(settings)
-    model = model_for_scoring(settings, Precision.parse(scoring.mp), scoring.mesh)
-    model = with_stored_weights(model, config.model, average=config.ema, step=config.at)
-    current_attempt().doing("compiling")
     progress = partial(current_attempt().progress, note="tokens")
-    scores = score_items(
-        items, encoder, partial(ContinuationScorer(model).score, progress=progress), settings.max_seq_len
+    closed = {label: each for label, each in items.items() if not are_open(each)}
+    found = score_items(
+        closed, encoder, partial(ContinuationScorer(model).score, progress=progress), model.config.max_seq_len
     )
+    sampler, writer = Sampler(model), Writer(config.model, encoder)
+    for label, task in config.tasks.items():
+        if isinstance(task, Task) and label not in closed:
+            progress = partial(
+                current_attempt().progress, total=len(items[label]) * task.answers.samples, note="answers"
+            )
+            found[label] = score_answers(items[label], task.answers, writer, sampler, progress)
+    scores = {label: found[label] for label in items}
     if config.harness_version:
         scores |= _harness_scores(config, model, encoder)
     if jax.process_index() == 0:

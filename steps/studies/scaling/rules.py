@@ -12,7 +12,8 @@ from infra.units import format_flops
 from steps.config.mixture import Mixture
 from steps.config.model.settings import ModelConfig
 from steps.config.optimizer import rules_of
-from steps.training.config import TrainConfig
+from steps.training.config import TrainConfig, length_of
+from steps.training.frozen_model import with_frozen_model
 from steps.training.given_runs import plain_config
 
 _FEWEST_STEPS = 10
@@ -96,6 +97,9 @@ class ScalingRules:
     def at_budget(self, config: TrainConfig, flops: float) -> TrainConfig:
         """Set the steps that the budget buys. A warm-up that is given in steps takes at most a fifth of them."""
         optimizer, steps = config.optimizer, config.model.steps_for(flops, config.batch_size)
+        if config.objective:  # A teacher's FLOPs come out of the budget.
+            length = length_of(with_frozen_model(config))
+            steps = round(flops / length.flops_for(length.batch_tokens, config.model))
         changes = isinstance(config.data, Mixture) and config.data.changes  # A mixture that is searched for has none.
         if optimizer.schedule or optimizer.halve_every or isinstance(optimizer.decay, int) or changes:
             raise InputError(

@@ -7,7 +7,7 @@ from typing import Any
 from steps.config.mixture import Mixture
 from steps.training.chat_runs import declares_conversations
 from steps.training.checks.leaks import find_leak
-from steps.training.config import TrainConfig
+from steps.training.config import TrainConfig, origin_of
 from steps.training.model_source import training_config
 
 
@@ -24,6 +24,10 @@ class DeclaredInputs:
     @property
     def weights(self) -> Any:
         return self._config.branch.run if self._config.branch else self._config.initial_weights
+
+    @property
+    def origin(self) -> Any:
+        return origin_of(self._config).weights
 
     @property
     def tokens_of_parent(self) -> list[Any]:

@@ -86,7 +86,7 @@ def _origin_of_step(step: ExecutorStep) -> Origin:
     if not isinstance(config := unwrap_versioned_value(step.config), TokenizeConfig):
         return Origin(_key_of(step))
     chat, source = config.format, config.source
-    fields = (chat.messages, chat.prompt, chat.completion) if chat else (source.text_field,)
+    fields = chat.record_fields if chat else (source.text_field,)
     return Origin(_key_of(step), _places_of(source), _lineage_of(source), fields, bool(config.max_tokens), bool(chat))
 
 

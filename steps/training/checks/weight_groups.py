@@ -1,24 +1,29 @@
 """Check the groups of a run's optimizer against its model's weights, and describe them for the plan."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from steps.config.model.settings import ModelConfig, measures_of
-from steps.config.optimizer import OptimizerConfig
+from steps.config.model.settings import measures_of
 from steps.config.optimizer_settings import OTHERS, WeightGroup, check_members, group_of
+from steps.config.resolved_run import UpdateRule
 
 
-def check_groups(model: ModelConfig, optimizer: OptimizerConfig) -> None:
-    if optimizer.groups:
-        check_members(optimizer.groups, {name: role for name, role, _ in measures_of(model).weights})
+def check_groups(rule: UpdateRule) -> None:
+    if rule.optimizer.groups:
+        check_members(rule.optimizer.groups, {name: role for name, role, _ in _trained_weights(rule)})
 
 
-def describe_groups(model: ModelConfig, optimizer: OptimizerConfig) -> dict[str, Any]:
+def _trained_weights(rule: UpdateRule) -> Sequence[tuple[str, str, int]]:
+    return rule.adapter.weights_for(rule.model) if rule.adapter else measures_of(rule.model).weights
+
+
+def describe_groups(update: UpdateRule) -> dict[str, Any]:
     """Return the plan's topics: one for each group that has weights."""
-    if not optimizer.groups:
+    if not (optimizer := update.optimizer).groups:
         return {}
     names, sizes = defaultdict[str, dict[str, None]](dict), Counter[str]()
-    for name, role, size in measures_of(model).weights:
+    for name, role, size in _trained_weights(update):
         if role != "state":
             names[label := group_of(name, role, optimizer.groups)][name] = None
             sizes[label] += size

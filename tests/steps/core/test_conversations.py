@@ -67,7 +67,7 @@ def test_losses_and_gradients_are_those_of_each_conversation_alone(tmp_path):
 
     gradients, parts = jax.jit(jax.grad(objective, has_aux=True))(weights)
     losses, found = jax.device_get(jax.jit(trainer.gradients)(weights, batch, np.float32(1)))
-    assert_close([losses.cross_entropy, losses.routing.balance_loss[0], losses.routing.z_loss[0]], list(parts))
+    assert_close([losses.main, losses.routing.balance_loss[0], losses.routing.z_loss[0]], list(parts))
     assert_close(found, gradients)
     assert losses.padding == batch.tokens.size - sum(map(len, TALKS))
 

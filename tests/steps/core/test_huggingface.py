@@ -149,7 +149,7 @@ def test_logits_gradients_samples_and_the_way_back(name, tmp_path):
         weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
     theirs.save_pretrained(tmp_path / "gradients")
     found, gradients = jax.jit(trainer.gradients)(loaded.weights, to_batch(list(IDS), 48, [-1, -1]), np.float32(1))
-    assert_close(found.cross_entropy, loss.item())
+    assert_close(found.main, loss.item())
     gradients, expected = by_name(gradients), by_name(model_on_one_device(f"{tmp_path}/gradients").weights)
     if family == "gpt2":  # Without RoPE, a softmax cancels the keys' bias, and its gradient is only rounding error.
         assert all(np.abs(each.pop("blocks.attention.key_bias")).max() < 1e-7 for each in (gradients, expected))

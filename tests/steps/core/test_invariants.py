@@ -144,7 +144,7 @@ def test_padding_and_neighbours_change_no_loss_and_no_routing(stored):
         for packing in ([[0, 1, 2], [], []], [[2], [0], [1]])
     )
     assert_close(packed[1], apart[1], 1e-4)
-    assert_close(*([found.cross_entropy, jax.device_get(found).routing] for found, _ in (packed, apart)))
+    assert_close(*([found.main, jax.device_get(found).routing] for found, _ in (packed, apart)))
 
 
 def test_generation_gives_the_logits_of_the_whole_pass(stored):

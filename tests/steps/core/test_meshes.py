@@ -95,7 +95,7 @@ def test_one_device_matches_the_reference(model):
     gradients, (loss, balance, router_z) = jax.jit(jax.grad(objective, has_aux=True))(run["first weights"])
     losses, norm = run["losses"][0]
     assert_close(run["gradients"], gradients)
-    assert_close([losses.cross_entropy, norm], [loss, math.sqrt(sum(np.sum(g**2) for g in jax.tree.leaves(gradients)))])
+    assert_close([losses.main, norm], [loss, math.sqrt(sum(np.sum(g**2) for g in jax.tree.leaves(gradients)))])
     if routing := losses.routing:
         assert_close(
             [routing.balance_loss.sum(), routing.z_loss.sum(), routing.load.sum(1)], [balance, router_z, np.ones(2)]

@@ -111,7 +111,7 @@ def test_own_ends_and_a_further_prediction_against_plain_jax():
         return tree.own_embedding.narrow.rows, tree.own_embedding.widen, tree.output
 
     expected, parts = jax.grad(plain, (0, 1, 2), has_aux=True)(*own(weights))
-    assert_close((found.cross_entropy, found.reports[-1].losses["ahead"][0]), parts)
+    assert_close((found.main, found.reports[-1].losses["ahead"][0]), parts)
     assert_close(own(gradients), expected)
 
 

@@ -14,7 +14,7 @@ from steps.core.blocks.context import dropout
 from steps.core.blocks.positions import rope, rotation_at
 from steps.core.kernels.activations import ACTIVATIONS
 from steps.core.kernels.kernel_set import KernelSet
-from steps.core.model.stacks import Stacks
+from steps.core.model.stacks import Stacks, declare_layers
 from steps.core.model.transformer import Transformer
 from steps.core.update.trainer import Trainer
 from steps.training.checks.useless_settings import useless_settings
@@ -75,7 +75,7 @@ def test_the_parameter_count_is_that_of_the_declared_weights():
 
 def test_every_layer_runs_once_and_in_order_with_its_own_weights():
     for model in map(random_model, range(150)):
-        stacks = Stacks(model)
+        stacks = Stacks(declare_layers(model))
         places = [(number, group.first, row) for group in stacks.groups for number, row in zip(*group[1:], strict=True)]
         assert sorted(number for number, _, _ in places) == list(range(model.num_layers))
         for number, first, row in places:
@@ -84,7 +84,7 @@ def test_every_layer_runs_once_and_in_order_with_its_own_weights():
 
 def test_a_deep_model_is_compiled_as_its_pattern():
     deep = replace(MOE, num_layers=63, num_dense_layers=3, sliding_window=4, window_pattern="LLG")
-    assert [len(group.numbers) for group in Stacks(deep).groups] == [2, 1, 20, 20, 20]
+    assert [len(group.numbers) for group in Stacks(declare_layers(deep)).groups] == [2, 1, 20, 20, 20]
 
 
 def test_partial_rope_leaves_the_rest_of_a_head():
@@ -106,7 +106,7 @@ def test_dropout_changes_with_the_step_and_is_off_in_scoring():
     config = tiny_config(replace(DENSE, num_layers=1, dropout=0.3))
     trainer, batch = Trainer(update_rule_of(config), jax.devices()[:1]), random_batch(config)
     weights, gradients = trainer.initial_state().weights, jax.jit(trainer.gradients)
-    found = [float(gradients(weights, batch, np.float32(1), step)[0].cross_entropy) for step in (1, 2, 1)]
+    found = [float(gradients(weights, batch, np.float32(1), step)[0].main) for step in (1, 2, 1)]
     assert found[0] == found[2] != found[1]
     plain = Trainer(update_rule_of(replace(config, model=replace(config.model, dropout=0.0))), jax.devices()[:1])
     assert_close(*(each.model.with_weights(weights).log_probabilities(batch) for each in (trainer, plain)), 0)

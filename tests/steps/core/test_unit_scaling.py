@@ -66,7 +66,7 @@ def test_each_gradient_is_the_true_one_times_the_constant_that_the_rules_give(mo
     expected = {
         name: np.array(each) * (constant(name, each) if model.unit_scale else 1) for name, each in by_name(true).items()
     }
-    assert_close(found_losses.cross_entropy, loss)
+    assert_close(found_losses.main, loss)
     assert_close(by_name(found), expected, 3e-5)
     assert sum(each.size for each in expected.values()) == model.parameters
 

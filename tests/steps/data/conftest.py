@@ -23,7 +23,7 @@ def job(tmp_path, monkeypatch):
 def make(job, monkeypatch):
     """Run a step in this process, with tiny shards, buffers and buckets."""
     monkeypatch.setattr("steps.data.curation.passes._LEAST_SHARD_BYTES", 1)
-    monkeypatch.setattr("steps.data.curation.passes._PART_BYTES", 3000)
+    monkeypatch.setattr("steps.data.record_parts._PART_BYTES", 3000)
     monkeypatch.setattr("steps.data.curation.repeats._MOST_KEYS", 500)
     monkeypatch.setattr("steps.data.curation.exchange.BUFFER_ENTRIES", 100)
 

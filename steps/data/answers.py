@@ -1,0 +1,87 @@
+"""How the answers to open questions are written, found in a model's text, and judged."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any, Self
+
+from executor import InputError, recorded_field
+from infra.errors import require_int
+from steps.config.sampling import Sampling
+
+_MARK = "####"  # GSM8K puts this before a final answer.
+# A dash after a digit or a bracket is a subtraction or a range, and no sign.
+_NUMBER = re.compile(r"(?:(?<![\w)])[-−])?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answers(Sampling):
+    """The `answers` of a `Task` with open questions. It has the options of `Sampling`, and is greedy by default.
+
+    By default, the right answer is what follows the last "####" of the item's `answer`, or all of it. If that is a
+    number, the model's answer is the first number after its own "####", or else its last number. Otherwise it is the
+    model's first line, and neither case nor a final full stop counts.
+
+    Attributes:
+        samples: How many answers are drawn for each question. `acc` is the share of them that is right.
+        pass_at: Each k for which `pass@k` is given. By default that is `samples`, if it is above 1.
+        extract: A function from the model's text to its answer, or None if it has none.
+        match: A function of the model's answer and the right one, which says whether they agree.
+    """
+
+    tokens: int = 256
+    temperature: float = 0.0
+    samples: int = 1
+    pass_at: Sequence[int] = ()
+    extract: Callable[[str], str | None] | None = recorded_field(default=None)
+    match: Callable[[str, str], bool] | None = recorded_field(default=None)
+
+    @property
+    def ks(self) -> Sequence[int]:
+        return self.pass_at or ([self.samples] if self.samples > 1 else [])
+
+    @property
+    def metrics(self) -> list[str]:
+        return ["acc", *(f"pass@{k}" for k in self.ks)]
+
+    def checked(self) -> Self:
+        sampling = super().checked()
+        require_int("samples", self.samples)
+        if self.samples > 1 and not self.temperature:
+            raise InputError(f"at a temperature of 0, all {self.samples} samples would be the same; set temperature")
+        pass_at: Any = self.pass_at if isinstance(self.pass_at, list | tuple) else [self.pass_at]
+        for k in pass_at:
+            require_int("each of pass_at", k)
+            if k > self.samples:
+                raise InputError(f"pass@{k} needs at least {k} samples, not {self.samples}; raise samples")
+        for name in ("extract", "match"):
+            if (function := getattr(self, name)) is not None and not callable(function):
+                raise InputError(f"{name} must be a function, not {function!r:.80}")
+        return replace(sampling, pass_at=tuple(sorted(set(pass_at))))
+
+    def judge(self, text: str, solution: str) -> tuple[str | None, bool]:
+        """Return the answer in a model's text, and whether it is that of the item's `solution`."""
+        right = solution.rpartition(_MARK)[2].strip()
+        found = self.extract(text) if self.extract else _answer_in(text, is_number=_value_of(right) is not None)
+        if found is None:
+            return None, False
+        return str(found), bool((self.match or _agree)(str(found), right))
+
+
+def _answer_in(text: str, *, is_number: bool) -> str | None:
+    _, mark, final = text.partition(_MARK)
+    if not is_number:
+        return next(iter((final if mark else text).strip().splitlines()), None)
+    return next(iter(_NUMBER.findall(final) or _NUMBER.findall(text)[-1:]), None)
+
+
+def _agree(found: str, right: str) -> bool:
+    if (value := _value_of(right)) is not None:
+        return _value_of(found) == value
+    return found.casefold().strip().removesuffix(".").split() == right.casefold().removesuffix(".").split()
+
+
+def _value_of(text: str) -> Decimal | None:
+    number = _NUMBER.fullmatch(text.strip().removesuffix("."))
+    return Decimal(re.sub("[$,]", "", number[0]).replace("−", "-")) if number else None

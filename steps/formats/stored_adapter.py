@@ -1,0 +1,67 @@
+"""What the result of a run with an adapter says of that adapter, and of the base that its checkpoints leave out."""
+
+import posixpath
+from dataclasses import dataclass
+from typing import Any, Self
+
+from infra import InputError
+from infra.checksums import checksum
+from infra.storage import store_for
+from steps.config.adapter import Lora
+from steps.config.resolved_run import ResolvedRun
+from steps.formats.checkpoint_files import step_of
+
+_PIECES, _PIECE_BYTES = 16, 2**12
+
+
+@dataclass(frozen=True)
+class StoredAdapter:
+    lora: Lora
+    base: str  # The folder of a run or of a Hugging Face model.
+    base_from_run: str  # The same, relative to the run's folder. It still holds in a copy of the prefix.
+    base_step: int | None
+    base_digest: str
+    base_dtype: str  # The type to which training rounded the base.
+
+    @classmethod
+    def of(cls, run: ResolvedRun) -> Self:
+        base, step = run.start.origin.weights, run.start.origin.step
+        assert run.update.adapter
+        relative = posixpath.relpath(f"/{base}", f"/{run.folder}")
+        return cls(run.update.adapter, base, relative, step, _digest_of(base, step), run.update.precision.params)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(Lora(**stored["lora"]), **{name: value for name, value in stored.items() if name != "lora"})
+
+    def find_base(self, run: str) -> str:
+        """Return the folder of the base of the run in the folder `run`. Refuse one that has changed."""
+        ups = self.base_from_run.split("/").count("..")
+        parts = run.split("/")
+        beside = "/".join([*parts[: len(parts) - ups], *self.base_from_run.split("/")[ups:]])
+        is_in_reach = ups <= len(parts) - (3 if "://" in run else 1) and ":" not in self.base_from_run
+        for folder in dict.fromkeys([beside, self.base] if is_in_reach else [self.base]):
+            if _digest_of(folder, self.base_step) == self.base_digest:
+                return folder
+        raise InputError(
+            f"the run in {run} holds only an adapter, and its base {self.base} is gone or has changed; "
+            "restore that, or redo the run with --force"
+        )
+
+
+def _digest_of(folder: str, step: int | None) -> str:
+    """Take a checkpoint's list of checksums, or pieces from all over a model's files, which are too large to read."""
+    store = store_for(folder)
+    if step is not None:
+        names = [name for name in store.children(f"{folder}/checkpoints").folders if name.startswith("step-")]
+        listings = (
+            store.read(f"{folder}/checkpoints/{name}/files.json") for name in sorted(names) if step_of(name) == step
+        )
+        return checksum(b"".join(filter(None, listings)))
+    pieces = [
+        store.read_range(f"{folder}/{name}", start, start + _PIECE_BYTES)
+        for name, size in sorted(store.sizes(folder).items())
+        if name.endswith(".safetensors") and "/" not in name
+        for start in range(0, size, size // _PIECES + 1)
+    ]
+    return checksum(b"".join(pieces))

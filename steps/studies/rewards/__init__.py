@@ -1,0 +1,1 @@
+"""Learn from rewards, in rounds of sampling, scoring and training."""
