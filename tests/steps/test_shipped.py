@@ -29,6 +29,8 @@ USING_THE_HUB = {
     "map_step": ["s", SOURCE, dict, {}],
     "dedup_step": ["s", SOURCE, {}],
     "decontaminate_step": ["s", SOURCE, steps.Task(SOURCE), {}],
+    "generate_step": ["s", RUN, SOURCE, {}],
+    "reward_step": ["s", SOURCE, len, {}],
     "task_step": ["s", RUN, {"a": steps.Task(SOURCE)}, {}],
 }
 CALLS = USING_THE_HUB | {

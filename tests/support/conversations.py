@@ -14,12 +14,12 @@ def random_conversations(lengths):
     return [rng.integers(0, 33, length) for length in lengths]
 
 
-def write_conversations(folder, conversations, too_long="cut", files=1):
+def write_conversations(folder, conversations, too_long="cut", files=1, holds=None):
     """The second half of each conversation is its reply."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     stretches = []
     for number in range(files):
-        own = conversations[number::files]
+        own = [each for at, each in enumerate(conversations) if at // (2 if holds else 1) % files == number]
         is_scored = np.concatenate([np.arange(len(each)) >= len(each) // 2 for each in own])
         marks = pack_marks(np.cumsum([len(each) for each in own]), is_scored)
         Path(folder, f"{number}.bin").write_bytes(np.concatenate(own).astype("<u2").tobytes())
@@ -28,6 +28,6 @@ def write_conversations(folder, conversations, too_long="cut", files=1):
     Path(folder, "token_bytes.bin").write_bytes(np.ones(33, "<u2").tobytes())
     vocabulary = Vocabulary(33, 0, "test")
     write_description(
-        str(folder), CacheDescription(vocabulary, "<u2", len(conversations), stretches, too_long=too_long)
+        str(folder), CacheDescription(vocabulary, "<u2", len(conversations), stretches, too_long=too_long, holds=holds)
     )
     return str(folder)

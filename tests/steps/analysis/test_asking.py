@@ -7,6 +7,7 @@ import pytest
 
 from executor import InputError
 from steps import HarnessTask, Task, task_step
+from steps.core.inference.drawing import draw
 from steps.data.tasks import read_items
 from steps.formats.text_encoding import TextEncoder
 from steps.formats.tokens.tokenizer_files import require_tokenizer
@@ -119,8 +120,12 @@ class TestAgainstTheHarness:
         logits = np.random.default_rng(0).normal(size=200).astype(np.float32)
         theirs = transformers.TopKLogitsWarper(50)(None, torch.tensor(logits[None]) / 0.7)
         theirs = transformers.TopPLogitsWarper(0.8)(None, theirs)[0].numpy()
-        ours = Decoding.of({"do_sample": True, "temperature": 0.7}, {"top_p": 0.8}, []).adjust(logits, [1], 0)
-        assert np.isfinite(ours).tolist() == np.isfinite(theirs).tolist()
+        sampling = Decoding.of({"do_sample": True, "temperature": 0.7}, {"top_p": 0.8}, []).sampling_of(1)
+        keys, settings = np.arange(8000, dtype=np.uint32).reshape(-1, 2), (0.7, sampling.top_k, sampling.top_p)
+        rows, options = np.tile(logits, (4000, 1)), {"is_greedy": False, "has_top_k": True, "has_top_p": True}
+        shares = np.bincount(draw(rows, keys, np.zeros(4000, np.int32), settings, **options)[0], minlength=200) / 4000
+        assert (shares > 0).tolist() == np.isfinite(theirs).tolist()
+        assert shares == pytest.approx(torch.tensor(theirs).softmax(0).numpy(), abs=0.015)
 
     def test_a_chat_task_asks_alike(self, tmp_path):
         encoder = encoder_of(tmp_path, chat_template=TEMPLATE)

@@ -8,7 +8,7 @@ import pytest
 
 from steps import BatchRamp, Component, MeshConfig, Mixture, ModelConfig
 from steps.config.run_length import Windowing
-from steps.core.batches.inputs import Batch, to_batch
+from steps.core.batches.inputs import to_batch
 from steps.core.batches.reading import held_out_windows, read_batch
 from steps.core.layers import Block
 from steps.core.update.trainer import Trainer
@@ -77,7 +77,7 @@ def test_scoring_keeps_conversations_apart_and_plain_text_together(tmp_path):
     trainer = Trainer(update_rule_of(tiny_config(model, batch_size=1)), jax.devices()[:1])
     weights = trainer.initial_state().weights
     chat, text = batch_of(tmp_path, 16), to_batch([np.arange(17) % 5], 16, [0])
-    both = Batch(*map(np.concatenate, zip(chat, text, strict=True)))
+    both = jax.tree.map(lambda *parts: np.concatenate(parts), chat, text)
     joined = both._replace(segments=np.concatenate([chat.segments, 0 * text.segments]))
     expected = jax.jit(lambda: reference.log_probabilities(reference.forward(model, weights, joined)[0], joined))()
     assert_close(trainer.model.with_weights(weights).log_probabilities(both), expected)

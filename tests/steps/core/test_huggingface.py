@@ -11,14 +11,15 @@ from jax.sharding import PartitionSpec
 from steps import Llama3Scaling, Mup
 from steps.core.axes import by_name
 from steps.core.batches.inputs import to_batch
+from steps.core.inference.continuations import nats_of_text
 from steps.core.inference.finished_model import model_on_one_device
-from steps.core.inference.sampling import Sampler, nats_of_text
 from steps.core.kernels.activations import soft_capped
 from steps.core.model.huggingface_weights import save_weights
 from steps.core.update.trainer import Trainer
 from steps.formats.huggingface.family_records import FAMILIES
 from steps.formats.huggingface.model_families import to_huggingface
 from steps.training.config import update_rule_of
+from tests.support.generation import greedy
 from tests.support.hub import skipping_without_hub
 from tests.support.reference import assert_close
 from tests.support.training import DENSE, MOE, tiny_config
@@ -140,8 +141,8 @@ def test_logits_gradients_samples_and_the_way_back(name, tmp_path):
 
     their_loss = theirs(torch.tensor(IDS[:1]), labels=torch.tensor(IDS[:1])).loss.item()
     assert nats_of_text(loaded, IDS[0].tolist()) / 48 == pytest.approx(their_loss, abs=2e-5)
-    greedy = theirs.generate(torch.tensor(IDS[:1, :5]), max_new_tokens=8, do_sample=False)[0, 5:].tolist()
-    assert list(Sampler(loaded).sample(IDS[0, :5].tolist(), 8, temperature=0, seed=0)) == greedy
+    expected = theirs.generate(torch.tensor(IDS[:1, :5]), max_new_tokens=8, do_sample=False)[0, 5:].tolist()
+    assert greedy(loaded, IDS[0, :5].tolist(), 8) == expected
 
     loss = theirs(torch.tensor(IDS), labels=torch.tensor(IDS)).loss
     loss.backward()

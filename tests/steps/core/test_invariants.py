@@ -22,6 +22,7 @@ from steps.core.model import contexts
 from steps.core.model.transformer import Transformer
 from steps.core.update.trainer import Trainer
 from steps.training.config import length_of, update_rule_of
+from tests.support.generation import logits_after
 from tests.support.project import THOROUGH
 from tests.support.reference import assert_close
 from tests.support.training import DENSE, Runner, losses, read_metrics, tiny_config
@@ -150,9 +151,8 @@ def test_padding_and_neighbours_change_no_loss_and_no_routing(stored):
 def test_generation_gives_the_logits_of_the_whole_pass(stored):
     ids = np.random.default_rng(0).integers(1, 33, 17).tolist()
     expected = stored.log_probabilities(to_batch([np.array(ids)], 16, [-1]))[0]
-    next_logits = (sampler := Sampler(stored)).next_logits(16)
-    found = [jax.nn.log_softmax(next_logits(ids[:end]))[ids[end]] for end in range(11, 17)]
-    assert_close(np.array(found), expected[10:])
+    found = logits_after((sampler := Sampler(stored)).decoder_for(2, 16), [ids[:16], ids[5:13]], 6)[0]
+    assert_close(jax.nn.log_softmax(found)[np.arange(6), np.array(ids[11:])], expected[10:])
     assert sampler._remembers_enough[16] == (stored.config.block != "forgetful")
 
 

@@ -10,12 +10,14 @@ import pytest
 from infra import InputError
 from steps import MeshConfig, ModelConfig
 from steps.config.model.settings import own_measures
+from steps.core.inference.decoders import RereadingDecoder
 from steps.core.inference.sampling import Sampler
 from steps.core.layers import Block, Embedding, Head, Logits, Mlp, Moe, Table, linear, param
 from steps.core.model.parts import Parts
 from steps.core.update.trainer import Trainer
 from steps.training.config import update_rule_of
 from tests.support import reference
+from tests.support.generation import logits_after
 from tests.support.project import slow
 from tests.support.reference import assert_close, random_batch
 from tests.support.training import DENSE, MOE, tiny_config
@@ -263,11 +265,13 @@ def test_a_recurrent_block_generates_from_a_state_of_fixed_size(capsys):
         lengths, base = set(), replace(ONE_LAYER, max_seq_len=128, mask_documents=False)
         trainer = Trainer(update_rule_of(tiny_config(model_of(base, Recurrent))), jax.devices()[:1])
         sampler = Sampler(trainer.model.with_weights(trainer.initial_state().weights))
-        ids, stepwise, whole = list(range(33)) * 3, sampler.next_logits(128), sampler._without_memory(128)
-        assert_close(*([each(ids[:end]) for end in (75, 76, 99)] for each in (stepwise, whole)))
+        texts = [list(range(33)) * 2 + [5] * 9, [7, 3], list(range(20))]
+        stepwise, whole = sampler.decoder_for(3, 128), RereadingDecoder(sampler._passes, 128)
+        for text, found in zip(texts, logits_after(stepwise, texts, 2), strict=True):
+            assert_close(found, logits_after(whole, [text], 2)[0])
         assert ("passes the whole text" in capsys.readouterr().err) != remembers
-        assert lengths == {1, 8, 64, 128}
-        assert max(each.size for each in jax.tree.leaves(sampler._extender(128)[1])) == 2 * 32
+        assert lengths == {1, 4, 16, 128}
+        assert max(each.size for each in jax.tree.leaves(sampler._passes.shapes(1, 128))) == 2 * 32
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ from steps import CheckpointConfig, MeshConfig, ModelConfig, branch_step, export
 from steps.core.axes import by_name, param
 from steps.core.batches.inputs import to_batch
 from steps.core.inference.finished_model import model_on_one_device
-from steps.core.inference.sampling import Sampler
 from steps.core.layers import Block
 from steps.core.update.trainer import Trainer
 from steps.planner import Shape
 from steps.training.checks.useless_settings import useless_settings
 from steps.training.config import update_rule_of
+from tests.support.generation import greedy
 from tests.support.own_models import HOOKED, LoopingModel
 from tests.support.reference import assert_close, random_batch
 from tests.support.training import DENSE, MOE, Runner, losses, read_metrics, tiny_config
@@ -181,7 +181,7 @@ def test_the_checkpoint_has_the_counted_weights_and_samples_as_it_scores(whole):
     assert np.all(np.asarray(weights["blocks.0.mean"]) != 0)
     prompt = [3, 4, 5, 6, 7, 8]
     scores = [model.log_probabilities(to_batch([np.array([*prompt, token])], 16, [-1]))[0, 5] for token in range(33)]
-    assert list(Sampler(model).sample(prompt, 1, temperature=0, seed=0)) == [np.argmax(scores)]
+    assert greedy(model, prompt, 1) == [np.argmax(scores)]
 
 
 def test_an_export_to_hugging_face_is_refused_before_training(mixture):

@@ -13,14 +13,14 @@ from steps import MeshConfig
 from steps.config.precision import Precision
 from steps.config.run_length import Windowing
 from steps.core.batches.inputs import to_batch
-from steps.core.inference.continuations import ContinuationScorer
+from steps.core.inference.continuations import ContinuationScorer, nats_of_text
 from steps.core.inference.finished_model import model_for_scoring, model_on_one_device, with_stored_weights
-from steps.core.inference.sampling import Sampler, nats_of_text
 from steps.core.loop.held_out import HeldOutSets
 from steps.core.update.trainer import Trainer
 from steps.formats.run_result import require_result, write_result
 from steps.training.config import update_rule_of
 from tests.support import reference
+from tests.support.generation import greedy
 from tests.support.own_models import HOOKED
 from tests.support.project import output
 from tests.support.training import DENSE, Runner, tiny_config
@@ -117,7 +117,7 @@ def test_packed_continuations_score_as_each_does_alone(run, mesh):
 def test_sampling_from_a_cache_takes_the_tokens_that_the_whole_text_gives(run, mesh):
     model = with_stored_weights(model_for_scoring(MODEL, Precision.parse("float32"), mesh), run.folder)
     prompt = IDS[:70].tolist()
-    drawn = list(Sampler(model).sample(prompt, 99, temperature=0, seed=0))
+    drawn = greedy(model, prompt, 99)
     assert len(drawn) == 11  # Then the context is full.
     assert whole_logits(model_on_one_device(run.folder), prompt + drawn[:-1])[69:].argmax(axis=1).tolist() == drawn
 

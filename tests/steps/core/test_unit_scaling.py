@@ -12,11 +12,11 @@ from steps import AdamConfig
 from steps.core.axes import by_name
 from steps.core.blocks.unit_scaling import scaled
 from steps.core.inference.finished_model import model_on_one_device
-from steps.core.inference.sampling import Sampler
 from steps.core.probe import measure_magnitudes
 from steps.core.update.rounding import round_at_random
 from steps.core.update.trainer import Trainer
 from steps.training.config import resolve, update_rule_of
+from tests.support.generation import greedy
 from tests.support.reference import assert_close, random_batch, transformer_xl_loss
 from tests.support.training import UNIT, Runner, losses, read_metrics, tiny_config
 
@@ -153,7 +153,7 @@ def test_stopped_between_dispatches_it_resumes_bit_for_bit_with_its_rounding(hal
 @pytest.mark.slow
 def test_sampling_with_a_cache_gives_the_plain_models_likeliest_tokens(half):
     model = model_on_one_device(half.folder)
-    ids = np.array([3, 9, 4, *Sampler(model).sample([3, 9, 4], 6, 0, seed=0)])[None]
+    ids = np.array([3, 9, 4, *greedy(model, [3, 9, 4], 6)])[None]
     batch = random_batch(half.config)._replace(tokens=ids, targets=ids, segments=0 * ids, scored=1 + 0 * ids)
     logits = jax.jit(lambda weights: transformer_xl_loss(UNIT, weights, batch)[1])(model.weights)
     assert logits[0, 2:-1].argmax(axis=-1).tolist() == ids[0, 3:].tolist()
