@@ -14,7 +14,7 @@ import pytest
 from executor.graph import Graph
 from experiments import aquila_3b
 from infra import InputError, ResourceConfig
-from steps import MegatronSchedule, Portion
+from steps import MegatronSchedule, MultiToken, Portion
 from steps.config.mixture import MegatronPair
 from steps.formats.huggingface.model_families import to_huggingface
 from steps.formats.tokens.cache_description import read_description
@@ -186,7 +186,8 @@ def test_every_key_has_one_verdict(small):
         (["experiment.seed=7"], "nothing in the recipe refers to experiment.seed"),
         (["optimizer=null"], "optimizer is a section"),
         (["num_layer=null"], "did you mean 'num_layers'"),
-        (["mtp_num_layers=1"], "mtp_num_layers is refused"),
+        (["mtp_use_repeated_layer=true"], "mtp_use_repeated_layer is refused"),
+        (["peft_type=lora"], "an adapter changes trained weights"),
         (["tensor_model_parallel_size=3"], "num_kv_heads 4 does not divide"),
         (["train_iters=0"], "trains for no step"),
         (["data_path=1.2.3 a"], "there is no file 1.2.3.idx"),
@@ -412,6 +413,15 @@ def test_megatrons_first_weights_and_decay(small):
     updates, _ = jax.jit(lambda w: optimizer.update(jax.tree.map(lambda a: 0 * a, w), optimizer.init(w), w))(weights)
     np.testing.assert_allclose(updates.embedding, -0.01 * weights.embedding, rtol=1e-6)
     assert not np.any(updates.final_norm.gain)
+
+
+def test_multi_token_prediction_and_lora(small):
+    recipe = small("mtp_num_layers=2", "peft_type=lora", "lora_target_modules=[linear_qkv,linear_q_proj,linear_fc2]")
+    assert recipe.model.multi_token == MultiToken(depth=2, loss_weight=0.1)
+    assert (recipe.adapter.rank, recipe.adapter.scale) == (8, 2)
+    adapted = {matrix.name.rpartition(".")[2] for matrix in recipe.adapter.matrices_in(recipe.model)}
+    assert adapted == {"query", "key", "value", "down"}
+    assert verdicts(small("peft_type=lora", "lora_out_init_method=normal"))["lora_out_init_method"] == "refused"
 
 
 def test_idle_keys_placeholders_and_other_programs(small, tmp_path):

@@ -7,11 +7,13 @@ and every part of a model sees plain matrices.
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, PyTree
 
 from steps.config.adapter import Lora
@@ -82,7 +84,8 @@ def _sum(weight: Array, a: Array, b: Array) -> Array:
     return _opaque_sum(weight, a, b)
 
 
-@jax.checkpoint  # This hides the product from a layer's policy, which would save a copy of each whole matrix.
+# A composite hides the product from a layer's policy, which would save a copy of each whole matrix.
+@partial(lax.composite, name="stepstone.adapted")
 def _opaque_sum(weight: Array, a: Array, b: Array) -> Array:
     return weight.astype(jnp.float32) + jnp.matmul(a, b, precision="highest")
 

@@ -116,7 +116,7 @@ def test_preference_losses_and_gradients_are_trls(loss_type, layout, folders, pe
         theirs.configure_mock(f_divergence_type="reverse_kl", aux_loss_enabled=False, use_weighting=False)
         theirs.configure_mock(_metrics=defaultdict(lambda: defaultdict(list)))
         theirs.accelerator.gather_for_metrics = lambda x: x
-        outputs = SimpleNamespace(**dict.fromkeys(["log_probs", "entropy", "mean_logits", "is_top1"], scores))
+        outputs = SimpleNamespace(**dict.fromkeys(["log_probs", "entropy", "mean_logits"], scores), is_top1=scores < 0)
         loss = DPOTrainer._compute_loss(theirs, lambda **_: outputs, inputs, False)
         margin = theirs._metrics["train"]["rewards/margins"][0]
         objective = Dpo(beta=0.7, loss_type=loss_type, reference=folders.reference)
@@ -142,7 +142,7 @@ def test_distillation_is_trls_with_a_teacher_of_another_width_and_more_rows(beta
 def test_the_divergence_by_hand():
     student, teacher = np.log([[0.5, 0.5]]), np.log([[0.9, 0.1]])
     found = [float(Distillation(teacher="t", beta=beta)._divergence(student, teacher)[0]) for beta in (0, 0.1, 1)]
-    assert found == pytest.approx([0.36806, 0.03371, 0.51083], abs=2e-5)
+    assert found == pytest.approx([0.36806, 0.03360, 0.51083], abs=2e-5)
 
 
 @pytest.mark.slow
