@@ -147,6 +147,8 @@ def _field_lines(cls: type, names: list[str]) -> Iterator[str]:
 def _member(cls: type, name: str) -> str:
     member = getattr(cls, name)
     function = member.fget if isinstance(member, property) else member
+    if not callable(function):  # The class's docstring describes a constant.
+        return f"- `{name}`"
     if function is member:
         name += f"({re.sub(r'^(self|cls)(, )?', '', _arguments(_parse(function)[1], function))})"
     return f"- `{name}`" + (f": {' '.join(function.__doc__.split())}" if function.__doc__ else "")

@@ -79,13 +79,17 @@ def test_cleaning(reader):
 
 
 @pytest.mark.slow
-def test_chat(reader):
+def test_chat_and_preferences(reader):
     (reader.folder / "chat.jsonl").write_text(json_example("chat.md"))
     assert "eos_token" in output(run(reader, "tuned.py")["small/tuned-export"], "chat_template.jinja")
     assert (
         reader.stepstone("sample", "small/tuned", "Is ice cold?", "--chat", "--temperature", 0).json["completion"]
         == "Yes."
     )
+    (reader.folder / "pairs.jsonl").write_text(json_example("post-training.md"))
+    preferred = run(reader, "preferred.py")
+    assert read_metrics(preferred["small/preferred"]["output_path"])[-1]["train/accuracy"] == 1
+    assert json.loads(output(preferred["small/adapter"], "adapter_config.json"))["r"] == 4
 
 
 def test_data(reader):

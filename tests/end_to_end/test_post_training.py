@@ -43,8 +43,8 @@ def reward(sample):
     return sum(map(str.isalpha, sample["completion"])) / (len(sample["completion"]) + 1)
 
 config = TrainConfig(
-    model=model, data=Mixture(components={}), steps=12, batch_size=16, adapter=Lora(rank=8),
-    optimizer=AdamConfig(learning_rate=2e-2, lr_schedule="constant", warmup=0),
+    model=model, data=Mixture(components={}), steps=40, batch_size=32, adapter=Lora(rank=8, alpha=32),
+    optimizer=AdamConfig(learning_rate=3e-3, lr_schedule="constant", warmup=0),
 )
 rounds = reward_rounds("rl", "llama", config, "prompts.jsonl", reward, rounds=1, samples=32, tokens=4, temperature=0.7)
 executor_main([rounds.curve])
@@ -87,7 +87,7 @@ def test_dpo_through_an_adapter_learns_24_preferences_and_peft_agrees_with_the_m
         scores(peft.AutoPeftModelForCausalLM.from_pretrained(done["adapter"]["output_path"])), merged, atol=2e-4, rtol=0
     )
 
-    project.stepstone("gc", "^base$", "--yes")
+    project.stepstone("gc", "--name", "^base$", "--delete", status=None)
     assert load_model(done["dpo"]["output_path"]).log_probability("A\n>", "river") < 0
 
 
@@ -112,7 +112,7 @@ def test_rounds_survive_a_kill_and_one_more_pays_only_for_itself(project):
     project.edit("rounds=1", "rounds=2")
     done = project.run()
     assert {name for name, state in done.states.items() if state == "cached"} == {n for n in done.states if "-01/" in n}
-    assert read_metrics(done["rl/round-02/train"]["output_path"])[12]["train/ratio"] == pytest.approx(1, abs=1e-5)
+    assert read_metrics(done["rl/round-02/train"]["output_path"])[40]["train/ratio"] == pytest.approx(1, abs=1e-5)
     rounds = json.loads(Path(done["rl/curve"]["output_path"], "rewards.json").read_text())["rounds"]
     assert rounds[1]["reward"] - rounds[0]["reward"] > 4 * rounds[0]["reward_stderr"]
 
