@@ -78,7 +78,7 @@ def export_step(
     if ema and config.trainer.ema_beta is None:
         raise InputError(f"{run.name} keeps no moving average to export; set ema_beta, or drop ema=True")
     base = _base_for_peft(run.name, config) if format == "peft" else {}
-    return shipped_step(name, _export, ExportConfig(run, ema, format, model=model, base=base), options)
+    return shipped_step(name, _export, ExportConfig(run, ema, format, model=model, base=base), options, uses_core=True)
 
 
 def _base_for_peft(name: str, config: TrainConfig) -> dict[str, str]:

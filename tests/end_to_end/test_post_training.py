@@ -117,11 +117,9 @@ def test_rounds_survive_a_kill_and_one_more_pays_only_for_itself(project):
     assert rounds[1]["reward"] - rounds[0]["reward"] > 4 * rounds[0]["reward_stderr"]
 
 
-def test_the_experiment(project):
+def test_in_the_experiment_rewards_raise_the_held_out_accuracy_beyond_noise(project):
     project.target = ["-m", "experiments.post_training"]
-    if not THOROUGH:
-        assert len(project.plan().states) == 22
-        return
-    comparison = Path(project.run()["post/compare"]["output_path"], "summary.txt").read_text()
+    done = project.run("--rounds", 3 if THOROUGH else 1, XLA_FLAGS="")
+    comparison = Path(done["post/compare"]["output_path"], "summary.txt").read_text()
     assert "rewards by" in comparison
     assert "beyond noise" in comparison

@@ -107,7 +107,14 @@ def task_step(
     hooks = Hooks(check_inputs=_check_inputs, starts_from=_starts_from, check_earlier_output=_check_earlier_output)
     generates = any(isinstance(task, HarnessTask) and _may_generate(task) for task in stored.values())
     return shipped_step(
-        name, _score, config, options, version=2 if generates else 1, hooks=hooks, variables=hub.VARIABLES
+        name,
+        _score,
+        config,
+        options,
+        version=2 if generates else 1,
+        hooks=hooks,
+        variables=hub.VARIABLES,
+        uses_core=True,
     )
 
 

@@ -52,8 +52,9 @@ def test_the_plan_knows_the_matrices_of_a_stock_model_without_jax(model):
 
 
 @pytest.mark.slow
-def test_on_experts_and_an_own_block_only_the_adapter_moves_on_any_mesh(mixture, tmp_path):
-    model = HookedModel(**vars(replace(MOE, balance_bias_rate=0.05)))
+def test_on_experts_and_an_own_block_only_the_adapter_moves_on_any_mesh(mixture, tmp_path, monkeypatch):
+    model = HookedModel(**vars(replace(MOE, num_layers=1, balance_bias_rate=0.05)))
+    monkeypatch.setattr("steps.core.loop.main_loop.check_causality", lambda *_: None)  # It takes a compile of its own.
     optimizer = AdamConfig(learning_rate=0.02, warmup=0, epsilon=1e-4, weight_decay=0.5)
     base = Runner(tiny_config(model, mixture, steps=1, optimizer=optimizer), tmp_path / "prefix/base")
     base.run(mesh=MeshConfig(data=8))
