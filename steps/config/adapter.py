@@ -36,7 +36,7 @@ class Lora(IdentityConfig):
 
     @property
     def patterns(self) -> tuple[str, ...]:
-        return (self.targets,) if isinstance(self.targets, str) else tuple(self.targets)
+        return (self.targets,) if isinstance(self.targets, str) else tuple(sorted(set(self.targets)))
 
     def adapts(self, name: str) -> bool:
         return any(matches(name, pattern) for pattern in self.patterns)
@@ -62,7 +62,7 @@ class Lora(IdentityConfig):
         require_choice("drops", self.drops, ["inputs", "outputs"])
         require_choice("the adapter's initializer", self.initializer, ["uniform", "xavier"])
         is_listed = isinstance(self.targets, str | list | tuple)
-        if not is_listed or not self.patterns or not all(isinstance(each, str) for each in self.patterns):
+        if not is_listed or not self.targets or not all(isinstance(each, str) for each in self.targets):
             raise InputError(f'targets is a list of names, such as ["query", "value"], not {self.targets!r:.80}')
 
     def check_targets(self, model: ModelConfig) -> None:

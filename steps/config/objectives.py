@@ -1,7 +1,7 @@
 """What a run minimises in place of the cross-entropy of the next token."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from infra import IdentityConfig, InputError
@@ -31,6 +31,7 @@ class Objective(IdentityConfig):
     reads: ClassVar[str] = "text"
     has_dropout: ClassVar[bool] = True
     INITIAL_WEIGHTS: ClassVar[object] = object()
+    logs: ClassVar[tuple[str, ...] | None] = None  # The names of its further figures, if a plan can know them.
 
     @property
     def frozen(self) -> Any:
@@ -44,6 +45,10 @@ class Objective(IdentityConfig):
         the scored tokens, or the pairs, of the whole batch.
         """
         raise NotImplementedError
+
+    def basis_of(self, figure: str) -> Any:
+        """Return all that decides what a figure means. It compares only between runs for which this is equal."""
+        return None if figure == "cross_entropy" else self
 
     def check_config(self) -> None:
         if type(self).loss is Objective.loss:
@@ -69,6 +74,7 @@ class Dpo(Objective):
     reference: Any = None
 
     reads = "pairs"
+    logs = ("margin", "accuracy")
     has_dropout = False
 
     @property
@@ -90,6 +96,9 @@ class Dpo(Objective):
         else:
             loss = -jax.nn.log_sigmoid(margin - (self.gamma if self.loss_type == "simpo" else 0))
         return {"loss": loss, "margin": margin, "accuracy": margin > 0}
+
+    def basis_of(self, figure: str) -> Any:
+        return replace(self, beta=1.0, gamma=Dpo.gamma) if figure == "accuracy" else self
 
     def check_config(self) -> None:
         super().check_config()
@@ -118,6 +127,8 @@ class Distillation(Objective):
     temperature: float = 1.0
     beta: float = 0.0
     label_weight: float = 0.0
+
+    logs = ("divergence", "cross_entropy")
 
     @property
     def frozen(self) -> Any:
@@ -169,6 +180,7 @@ class Advantages(Objective):
     clip_above: float | None = None
 
     reads = "samples"
+    logs = ("ratio", "clipped")
     has_dropout = False
 
     def loss(self, batch: Any) -> "dict[str, Array]":

@@ -20,7 +20,7 @@ class Answers(Sampling):
     """The `answers` of a `Task` with open questions. It has the options of `Sampling`, and is greedy by default.
 
     By default, the right answer is what follows the last "####" of the item's `answer`, or all of it. If that is a
-    number, the model's answer is the first number after its own "####", or else its last number. Otherwise it is the
+    number, the model's answer is a number that it puts after "####", or else its last number. Otherwise it is the
     model's first line, and neither case nor a final full stop counts.
 
     Attributes:
@@ -70,10 +70,11 @@ class Answers(Sampling):
 
 
 def _answer_in(text: str, *, is_number: bool) -> str | None:
-    _, mark, final = text.partition(_MARK)
     if not is_number:
-        return next(iter((final if mark else text).strip().splitlines()), None)
-    return next(iter(_NUMBER.findall(final) or _NUMBER.findall(text)[-1:]), None)
+        return next(iter(text.rpartition(_MARK)[2].strip().splitlines()), None)
+    # Markdown's headings begin with the mark too, so it counts only before a number that ends its line.
+    marked = re.findall(rf"{_MARK} *({_NUMBER.pattern})[ .*]*$", text, re.ASCII | re.MULTILINE)
+    return next(iter(marked or _NUMBER.findall(text)[-1:]), None)
 
 
 def _agree(found: str, right: str) -> bool:

@@ -1,5 +1,6 @@
 """What the result of a run with an adapter says of that adapter, and of the base that its checkpoints leave out."""
 
+import json
 import posixpath
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,8 +11,6 @@ from infra.storage import store_for
 from steps.config.adapter import Lora
 from steps.config.resolved_run import ResolvedRun
 from steps.formats.checkpoint_files import step_of
-
-_PIECES, _PIECE_BYTES = 16, 2**12
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class StoredAdapter:
 
 
 def _digest_of(folder: str, step: int | None) -> str:
-    """Take a checkpoint's list of checksums, or pieces from all over a model's files, which are too large to read."""
+    """Take the checksums that a checkpoint lists, or those of a Hugging Face model's files."""
     store = store_for(folder)
     if step is not None:
         names = [name for name in store.children(f"{folder}/checkpoints").folders if name.startswith("step-")]
@@ -58,10 +57,5 @@ def _digest_of(folder: str, step: int | None) -> str:
             store.read(f"{folder}/checkpoints/{name}/files.json") for name in sorted(names) if step_of(name) == step
         )
         return checksum(b"".join(filter(None, listings)))
-    pieces = [
-        store.read_range(f"{folder}/{name}", start, start + _PIECE_BYTES)
-        for name, size in sorted(store.sizes(folder).items())
-        if name.endswith(".safetensors") and "/" not in name
-        for start in range(0, size, size // _PIECES + 1)
-    ]
-    return checksum(b"".join(pieces))
+    names = [name for name in store.children(folder).files if name.endswith(".safetensors") or name == "config.json"]
+    return checksum(json.dumps(store.checksums(folder, names), sort_keys=True).encode())

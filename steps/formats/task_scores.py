@@ -14,8 +14,12 @@ from infra.storage import store_for
 
 FORMAT = 1
 SCORES_FILE, ITEMS_FILE = "tasks.json", "items.jsonl"
-_LOWER_IS_BETTER = re.compile(r"(bits_per_byte|bpb|loss|perplexity|brier_score|(^|_)(ppl|ter|wer|cer|error_rate))$")
-_HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|acc_norm|accuracy|exact_match|f1|mcc|bleu|chrf|per_second|pass@\d+)$")
+_LOWER_IS_BETTER = re.compile(
+    r"(bits_per_byte|bpb|loss|perplexity|brier_score|cross_entropy|^objective|^divergence|(^|_)(ppl|ter|wer|cer|error_rate))$"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"(^|_)(acc|acc_norm|accuracy|exact_match|f1|mcc|bleu|chrf|per_second|pass@\d+)$|^margin$"
+)
 
 
 @dataclass(frozen=True)

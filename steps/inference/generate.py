@@ -213,10 +213,19 @@ def _finished_shards(folder: str, count: int) -> set[int]:
 
 def _with_completion(record: Record, prompt: Prompt, completion: str) -> Record:
     kept = {name: value for name, value in record.items() if name not in _REPLACED}
+    if (own := _own_reply(record)) is not None:
+        kept.setdefault("reference", own)
     if isinstance(prompt, str):
         return kept | {"prompt": prompt, "completion": completion, "text": prompt + completion}
-    messages = [*prompt, {"role": "assistant", "content": completion}]
+    earlier = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in prompt]  # These were given.
+    messages = [*earlier, {"role": "assistant", "content": completion}]
     return kept | {"prompt": record.get("prompt") or prompt, "completion": completion, "messages": messages}
+
+
+def _own_reply(record: Record) -> Any:
+    last = messages[-1] if isinstance(messages := record.get("messages"), list) and messages else None
+    is_reply = isinstance(last, dict) and last.get("role") == "assistant"
+    return record.get("completion", last.get("content") if last and is_reply else None)
 
 
 def _how_drawn(written: Written, sampling: Sampling, writer: Writer) -> Record:

@@ -88,9 +88,36 @@ def check_metric(steps: Sequence[ExecutorStep], metric: Metric, maximize: bool) 
         # Only the harness knows the metrics of its tasks.
         if kind == "task steps" and not isinstance(step.config.tasks.get(metric.partition("/")[0]), HarnessTask):
             require_choice("metric", metric, list(_metrics_of_tasks(step.config.tasks)))
+    if kind == "runs":
+        _require_one_meaning(steps, metric)
+        Reading(metric, higher_is_better(metric), dict.fromkeys(steps, 0.0), bool(_figure_of(steps[0], metric))).sign(
+            maximize
+        )
     is_held_out = kind in ("runs", "evaluations") and metric.startswith("eval")
     if is_held_out and not agree(evaluations := [evaluation_of(step) for step in steps]):
         scoring_steps(evaluations)
+
+
+def _figure_of(run: ExecutorStep, metric: Metric) -> str | None:
+    """Return the name of the objective's figure that a metric stands for, if it is one."""
+    if (
+        not isinstance(metric, str)
+        or not config_of(run, "a search").objective
+        or not metric.startswith(("train/", "eval"))
+    ):
+        return None
+    figure = metric.rpartition("/")[2]
+    return None if metric.startswith("eval") and figure.removeprefix("macro_") in ("loss", "bpb") else figure
+
+
+def _require_one_meaning(runs: Sequence[ExecutorStep], metric: Metric) -> None:
+    if figure := next(filter(None, (_figure_of(run, metric) for run in runs)), None):
+        objectives = (config_of(run, "a search").objective for run in runs)
+        first, *others = (objective and objective.basis_of(figure) for objective in objectives)
+        if not all(same_identity(first, other) for other in others):
+            raise InputError(
+                f"{metric} means something else under each of these runs' objectives; rank them by a task_step"
+            )
 
 
 def _metrics_of_tasks(tasks: Mapping[str, Any]) -> Iterator[str]:
@@ -104,9 +131,11 @@ def require_logged(run: ExecutorStep, metric: Metric) -> None:
     if not isinstance(metric, str) or metric in TrainingSize.__annotations__ or metric.startswith(_OF_TRAINING):
         return
     sets = ["", "macro_", *(f"{name}/" for name in config_of(run, "a search").data.validation)]
-    names = [f"{prefix}/{each}{kind}" for prefix in ("eval", "eval_ema") for each in sets for kind in ("loss", "bpb")]
-    # An objective names its own figures.
-    if metric not in names and not (config_of(run, "a search").objective and metric.startswith("eval")):
+    objective, kinds = config_of(run, "a search").objective, ["loss", "bpb"]
+    if objective:
+        kinds += ["objective", *(objective.logs or [metric.rpartition("/")[2]])]
+    names = [f"{prefix}/{each}{kind}" for prefix in ("eval", "eval_ema") for each in sets for kind in kinds]
+    if metric not in names:
         raise InputError(f"a run has no metric {metric!r}; {suggest(metric, names)}")
 
 
@@ -136,7 +165,8 @@ def await_reading(candidates: Sequence[Finished], metric: Metric) -> Generator[A
     if direction is None and isinstance(metric, str):
         direction = higher_is_better(metric)
     finite = {step: score for step, score in scores.items() if math.isfinite(score)}
-    return Reading(name, direction, finite, kind == "task steps" and isinstance(metric, str))
+    is_of_objective = kind == "runs" and bool(_figure_of(candidates[0].step, metric))
+    return Reading(name, direction, finite, is_of_objective or (kind == "task steps" and isinstance(metric, str)))
 
 
 def _is_run(step: ExecutorStep) -> bool:
@@ -156,10 +186,7 @@ def _of_runs(runs: Sequence[Finished], metric: Metric) -> Generator[Any, Any, tu
         first, *others = (config_of(run.step, "best_step").data for run in runs)
         if not all(same_identity(first, other) for other in others):
             raise InputError("train/loss does not compare between runs that train on different data; use eval/loss")
-    if isinstance(metric, str) and metric.endswith(("train/loss", "/objective")):
-        objective, *further = (config_of(run.step, "best_step").objective for run in runs)
-        if not all(same_identity(objective, other) for other in further):
-            raise InputError(f"{metric} does not compare between runs with different objectives; use another metric")
+    _require_one_meaning([run.step for run in runs], metric)
     if lacking or (isinstance(metric, str) and not metric.startswith("eval")):
         return {run.step: require_result(run.path) for run in runs}, lacking
     return (yield from await_like_results(runs)), ""

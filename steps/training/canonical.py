@@ -23,8 +23,12 @@ def canonical(value: Any) -> Any:
         changes[field.name] = float(old) if type(old) is int and field.type in _FLOATS else canonical(old)
     if isinstance(value, TrainConfig) and isinstance(value.mp, str):
         changes["mp"] = ",".join(f"{role}={dtype}" for role, dtype in Precision.parse(value.mp)._asdict().items())
-    if isinstance(value, Lora) and isinstance(value.targets, str | list | tuple):
-        changes["targets"] = tuple(sorted(value.patterns, key=str))
+    if (
+        isinstance(value, Lora)
+        and isinstance(value.targets, str | list | tuple)
+        and all(isinstance(each, str) for each in value.targets)
+    ):
+        changes["targets"] = value.patterns
         changes["alpha"] = None if value.alpha == value.rank else changes["alpha"]
     if isinstance(value, ModelConfig) and type(value.num_heads) is type(value.hidden_dim) is int:
         if value.num_kv_heads == value.num_heads:

@@ -9,6 +9,7 @@ from executor import ExecutorStep, InputError, unwrap_versioned_value
 from executor.search import Deciding, DeferredStep, SearchStep
 from executor.step import UnversionedValue, VersionedValue, substitute
 from infra.errors import require_int, require_type
+from steps.config.objectives import kind_read_by
 from steps.training.changes import with_changes
 from steps.training.config import TrainConfig
 from steps.training.model_source import model_source, training_config
@@ -47,7 +48,7 @@ def require_plain_training(config: TrainConfig, taker: str) -> None:
 
 def require_held_out(config: TrainConfig, name: str, metric: str = "eval/loss") -> None:
     """Check that runs can be compared by a held-out `metric`."""
-    if (kind := getattr(config.objective, "reads", "text")) != "text" and metric.endswith(("loss", "bpb")):
+    if (kind := kind_read_by(config.objective)) != "text" and metric.endswith(("loss", "bpb")):
         raise InputError(
             f"{metric} is a cross-entropy, which {name!r} does not aim to lower, since it trains on {kind}; "
             'compare task_steps of the runs, or give a search another metric, such as "eval/accuracy"'

@@ -1,6 +1,6 @@
 """Export a run's final weights for other programs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from executor import (
 from infra import ResourceConfig
 from infra.errors import require_choice
 from infra.fields import ADDED
+from steps.config.model.structure import differences_in_structure
 from steps.formats.huggingface.family_records import FAMILIES
 from steps.formats.huggingface.model_families import to_huggingface
 from steps.formats.huggingface.model_settings import export_small_files, exported_config
@@ -90,12 +91,26 @@ def _base_for_peft(name: str, config: TrainConfig) -> dict[str, str]:
             "libraries pack the adapters of routed experts in ways that disagree, so those are not exported for peft; "
             'drop format= to merge them, or train with targets=["attention.*"]'
         )
+    for earlier in _back_to_base(config):
+        if differing := differences_in_structure(config.model, earlier.model):
+            raise InputError(
+                f"peft runs an adapter with the settings of its base, which has {', '.join(differing)}, and {name} "
+                "has others; drop format= to merge them"
+            )
     fetch = unwrap_versioned_value(getattr(origin_of(config).weights, "config", None))
     return (
         {"base_model_name_or_path": fetch.repository, "revision": fetch.revision}
         if isinstance(fetch, FetchConfig)
         else {}
     )
+
+
+def _back_to_base(config: TrainConfig) -> Iterator[TrainConfig]:
+    """Yield the run's ancestors, as far as the one that is its adapter's base or that began that adapter."""
+    if config.branch:
+        yield (parent := config_of(config.branch.run, "export_step"))
+        if not config.branch.weights_only:
+            yield from _back_to_base(parent)
 
 
 def _save_for_peft(config: ExportConfig, model: "ShardedModel", model_type: str) -> None:

@@ -127,7 +127,7 @@ class _Training:
         self.log = MetricsLog(run.folder, run.tracking, metrics, writes=jax.process_index() == 0)
         self.monitor = Monitor(self.trainer, self.data, self.log, run.timetable.log_every, tallies, control.progress)
         self.is_tracing = False
-        self.stored_adapter = StoredAdapter.of(run) if run.update.adapter else None
+        self.stored_adapter = StoredAdapter.of(run) if run.update.adapter and jax.process_index() == 0 else None
 
     def to_its_end(self) -> Outcome | Literal["stopped"]:
         """Train, wait until all is saved, and write the result."""

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from steps.config.objectives import kind_read_by
 from steps.core.batches.reading import TrainingData
 from steps.core.loop.cadence import is_multiple
 from steps.core.loop.metrics_log import MetricsLog
@@ -60,7 +61,8 @@ class Monitor:
         return last
 
     def record(self, row: Row, *, always_log: bool = False, weights_are_finite: bool = True) -> None:
-        self.tallies.add_step(row["grad/norm"], self._hardware)
+        has_signal = kind_read_by(self._rule.objective) != "samples" or row["train/loss"] != 0
+        self.tallies.add_step(row["grad/norm"], self._hardware, has_signal=has_signal)
         self.tallies.padding += row.get("data/padding", 0)
         if skips_overflows := "optim/loss_scale" in row:
             row[SKIPPED] = self.tallies.skipped

@@ -45,7 +45,7 @@ def untrained_weights(start: Start, trainer: Trainer, tokens: TokenCache) -> Unt
     if trainer.rule.adapter:
         base = _weights_of(start.origin, trainer.model, may_add_predictors=False)
     if trainer.frozen_model and start.frozen:
-        _check_frozen_encoding(start.frozen, tokens)
+        _check_frozen_encoding(start, start.frozen, tokens)
         frozen, result = load_stored(start.frozen, trainer.frozen_model), read_result(start.frozen)
         step = np.int32(result.step if result else 0)
     elif trainer.frozen_model and not base:
@@ -72,7 +72,7 @@ def _weights_of(origin: Origin, model: ShardedModel, *, may_add_predictors: bool
     return replace(weights, predictors=random_weights(model, origin.seed).predictors)
 
 
-def _check_frozen_encoding(folder: str, tokens: TokenCache) -> None:
+def _check_frozen_encoding(start: Start, folder: str, tokens: TokenCache) -> None:
     model, data, result = read_tokenizer(folder), read_tokenizer(tokens.path), read_result(folder)
     conflict = why_ids_conflict(model, data) if model and data else None
     if conflict or (result and not (model and data) and result.tokenizer_digest != tokens.vocabulary.tokenizer_digest):
@@ -80,6 +80,9 @@ def _check_frozen_encoding(folder: str, tokens: TokenCache) -> None:
             f"a teacher or a reference must have the tokenizer of the run's data, and {folder} has another; "
             "tokenize with tokenizer= set to that model"
         )
+    _check_beginning(
+        start, result.begin if result else model.leading_ids if model and expects_begin_token(model) else (), tokens
+    )
 
 
 def _check_encoding(start: Start, folder: str, tokens: TokenCache) -> None:

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field
 
-from steps.config.objectives import kind_read_by
 from steps.config.resolved_run import UpdateRule
 from steps.formats.skipped_steps import MOST_SKIPPED_IN_A_ROW, most_skipped_steps
 
@@ -16,13 +15,14 @@ class Tallies:
     without_gradient: int = 0  # The steps whose gradient was zero.
     hardware: list[str] = field(default_factory=list)  # Each kind on which a step was trained.
 
-    def add_step(self, grad_norm: float, hardware: str) -> None:
+    def add_step(self, grad_norm: float, hardware: str, *, has_signal: bool = True) -> None:
+        """A step on samples whose rewards are all equal has no signal, and rightly no gradient."""
         if hardware not in self.hardware:
             self.hardware.append(hardware)
         is_skipped = not math.isfinite(grad_norm)
         self.skipped += is_skipped
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if is_skipped else 0
-        self.without_gradient += grad_norm == 0
+        self.without_gradient += grad_norm == 0 and has_signal
 
     def why_untrained(self, rule: UpdateRule) -> str | None:
         """Return the reason and the remedy, if so many steps did nothing that the run cannot count as trained."""
@@ -34,8 +34,6 @@ class Tallies:
             return f"more than {MOST_SKIPPED_IN_A_ROW} steps in a row overflowed and were skipped; {remedy}"
         if scale is not None and self.skipped > (most := most_skipped_steps(steps, is_dynamic=scale == "dynamic")):
             return f"{self.skipped:,} of its {steps:,} steps overflowed, and at most {most:,} may be skipped; {remedy}"
-        # Samples whose rewards are all equal rightly have no gradient.
-        may_be_idle = kind_read_by(rule.objective) == "samples" and not scale
-        if self.without_gradient and self.skipped + self.without_gradient == steps and not may_be_idle:
+        if self.without_gradient and self.skipped + self.without_gradient == steps:
             return "no step had a gradient other than zero; with float16, raise loss_scale"
         return None

@@ -174,7 +174,7 @@ class Trainer:
         local = partial(loss_and_gradients, z_loss_weight=rule.z_loss_weight, micro_batch_size=model.micro_batch_size)
         specs = PartitionSpec(), model.weight_specs.adapter or model.weight_specs
         random_key = jax.random.fold_in(jax.random.key(self._seed if seed is None else seed), step)
-        given = batch, loss_scale, random_key, jnp.int32(step)
+        given = jnp.int32(step), batch, loss_scale, random_key
         if not rule.adapter:
             return self._on_devices(local, model.transformer, specs, trained, untrained, *given)
         drops = rule.objective is None or rule.objective.has_dropout
@@ -194,7 +194,7 @@ class Trainer:
 
     def objective_sums(self, model: ShardedModel, batch: Batch) -> tuple[dict[str, Any], Any]:
         """Return the sums of the objective's figures, and their count, for a result of `model_with`."""
-        return jax.device_get(self._objective_sums(model.weights, self.untrained, batch, model.step))
+        return jax.device_get(self._objective_sums(model.weights, self.untrained, model.step, batch))
 
     @cached_property
     def _objective_sums(self) -> Any:
@@ -208,28 +208,30 @@ class Trainer:
         out_specs: Any,
         weights: Weights,
         untrained: Untrained,
+        step: Array,
         batch: Batch,
         *whole: Any,
     ) -> Any:
-        """Run a function of `loss` on each device, with the objective. The last of the `whole` values is the step."""
+        """Run a function of `loss` on each device, with the objective. Each device gets all of `whole`."""
         other = self.frozen_model
         frozen_weights = untrained.base if self.rule.compares_with_base else untrained.frozen
-        frozen_step = whole[-1] if untrained.frozen_step is None else untrained.frozen_step
+        frozen_step = step if untrained.frozen_step is None else untrained.frozen_step
 
-        def local(weights: Weights, frozen_weights: Weights, frozen_step: Array, *given: Any) -> Any:
+        def local(weights: Weights, frozen_weights: Weights, frozen_step: Array, step: Array, *given: Any) -> Any:
             frozen = None
             if other:
                 apart = other.transformer.with_changes(has_conversations=transformer.has_conversations)
                 frozen = Frozen(apart, frozen_weights, frozen_step)
-            return function(transformer, weights, *given, objective=self.rule.objective, frozen=frozen)
+            return function(transformer, weights, *given, step, objective=self.rule.objective, frozen=frozen)
 
         specs = [
             other and other.weight_specs,
             PartitionSpec(),
+            PartitionSpec(),
             self.model.batch_sharding.spec,
             *[PartitionSpec()] * len(whole),
         ]
-        return self.model.on_devices(local, specs, out_specs)(weights, frozen_weights, frozen_step, batch, *whole)
+        return self.model.on_devices(local, specs, out_specs)(weights, frozen_weights, frozen_step, step, batch, *whole)
 
     def _frozen_model(self, devices: list[Any], *, is_checked: bool) -> ShardedModel | None:
         if not (frozen := self.rule.frozen):

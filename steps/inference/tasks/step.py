@@ -144,7 +144,7 @@ def _as_stored(label: Any, task: Any) -> Task | HarnessTask:
 def _may_generate(task: HarnessTask) -> bool:
     """Tell, without loading the harness, whether a task may generate text. Version 2 corrected how that is done."""
     if task.folder is None:
-        return task.name == "gsm8k" or task.name not in STANDARD_TASKS
+        return task.name not in STANDARD_TASKS or bool(STANDARD_TASKS[task.name].answers.stop)
     if not isinstance(task.folder, LocalInput):
         return True
     texts = [file.read_bytes() for file in Path(task.folder.path).rglob("*yaml") if file.is_file()]

@@ -1,12 +1,12 @@
 """Score samples with a user's function, and compare each with the other samples of its prompt."""
 
-import copy
+import hashlib
 import itertools
 import math
 import numbers
 import statistics
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from steps.data.sources.records import Record, RecordFile
 from steps.data.sources.source import as_corpus
 from steps.data.sources.step_files import COUNTS_FILE
 from steps.formats.summary_file import write_summary
+from steps.formats.task_scores import standard_error
 from steps.studies.outputs import write_findings
 
 Reward = Callable[[Record], float]
@@ -54,60 +55,72 @@ def advantages_of(rewards: list[float]) -> list[float]:
 
 
 def _score(config: RewardConfig) -> None:
+    """The samples of a group may lie in several files, so all are scored before any is written."""
     folder, files = config.output_path, list_files(config.source)
-    progress, work = ShardMap(folder, files, config.workers), partial(_score_file, config.reward, folder)
-    results = progress.run(
-        "rewards", work, list(enumerate(files)), lambda each, sizes: each["sizes"].items() <= sizes.items()
-    )
-    if not (means := [mean for each in results for mean in each["means"]]):
+    progress = ShardMap(folder, files, config.workers)
+    scored = progress.run("rewards", partial(_score_file, config.reward), files, lambda result, sizes: True)
+    groups = defaultdict[str, list[float]](list)
+    for group, reward, _ in itertools.chain(*scored):
+        groups[group].append(reward)
+    if not groups:
         raise InputError(f"{files[0].url} holds no sample; give it some")
-    counts = {name: sum(each["counts"].get(name, 0) for each in results) for name in ("samples", "cut", "equal")}
-    error = statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
-    write_findings(
-        folder, COUNTS_FILE, {"groups": len(means), **counts, "reward": statistics.fmean(means), "reward_stderr": error}
-    )
-    write_dataset_card(folder)
-    lines = [
-        f"mean reward {statistics.fmean(means):.4g} over {plural(len(means), 'prompt')}",
-        f"{counts['equal']:,} of them have equal rewards, and teach nothing",
-        f"{counts['cut']:,} of {plural(counts['samples'], 'sample')} were cut at the limit of tokens",
+    advantages = {group: iter(advantages_of(rewards)) for group, rewards in groups.items()}
+    jobs = [
+        (number, file, [(reward, next(advantages[group])) for group, reward, _ in samples])
+        for number, (file, samples) in enumerate(zip(files, scored, strict=True))
     ]
-    if counts["equal"] == len(means):
-        lines.append("WARNING: no prompt has samples with different rewards, so there is nothing to learn from them.")
-    print(lines[-1] if counts["equal"] == len(means) else lines[0])
-    write_summary(folder, lines)
+    progress.run("write", partial(_write_file, folder), jobs, lambda result, sizes: result.items() <= sizes.items())
+    _write_figures(folder, list(groups.values()), sum(is_cut for _, _, is_cut in itertools.chain(*scored)))
     progress.finish()
 
 
-def _score_file(reward: Reward, folder: str, numbered: tuple[int, File]) -> dict[str, Any]:
-    parts, means, counts = Parts(folder, numbered[0], is_one_file=True), list[float](), Counter[str]()
-    for group in _scored_groups(reward, numbered[1]):
-        rewards = [record["reward"] for record in group]
-        for record, advantage in zip(group, advantages := advantages_of(rewards), strict=True):
-            parts.add(as_line(record | {"advantage": advantage}))
-        means.append(statistics.fmean(rewards))
-        cut = sum(record.get("finish") == "length" for record in group)
-        counts.update(samples=len(group), cut=cut, equal=int(not any(advantages)))
-        current_attempt().progress(counts["samples"], note="samples")
-    parts.save()
-    return {"sizes": parts.sizes, "means": means, "counts": counts}
-
-
-def _scored_groups(reward: Reward, listed: File) -> Iterator[list[Record]]:
+def _score_file(reward: Reward, listed: File) -> list[tuple[str, float, bool]]:
+    """Return each sample's group and reward, and whether it was cut. Several steps may have numbered their groups alike."""
+    found = []
     with RecordFile(listed) as file:
-        scored, seen = (_with_reward(reward, record, file) for record in file.records()), set[str]()
-        for group, records in itertools.groupby(scored, lambda record: repr(record["group"])):
-            if group in seen:
-                raise file.error(f"the samples of a group stand together, and those of {group} do not; sort them")
-            seen.add(group)
-            yield list(records)
+        for record in file.records():
+            if "group" not in record:
+                raise file.error("a sample has the field 'group', which says whose prompt it is; pass a generate_step")
+            group = hashlib.blake2b(repr([record["group"], record.get("prompt")]).encode(), digest_size=8).hexdigest()
+            is_cut = record.get("finish") == "length"
+            found.append((group, _reward_of(reward, record, file), is_cut))
+            current_attempt().progress(len(found), note="samples")
+    return found
 
 
-def _with_reward(reward: Reward, record: Record, file: RecordFile) -> Record:
-    if "group" not in record:
-        raise file.error("a sample has the field 'group', which says whose prompt it is; pass a generate_step")
+def _write_file(folder: str, job: tuple[int, File, list[tuple[float, float]]]) -> dict[str, int]:
+    parts = Parts(folder, job[0], is_one_file=True)
+    with RecordFile(job[1]) as file:
+        for record, (reward, advantage) in zip(file.records(), job[2], strict=True):
+            parts.add(as_line(record | {"reward": reward, "advantage": advantage}))
+    parts.save()
+    return parts.sizes
+
+
+def _write_figures(folder: str, groups: list[list[float]], cut: int) -> None:
+    means, samples = list(map(statistics.fmean, groups)), sum(map(len, groups))
+    equal = sum(not any(advantages_of(rewards)) for rewards in groups)
+    figures = {"reward": statistics.fmean(means), "reward_stderr": standard_error(means)}
+    write_findings(
+        folder, COUNTS_FILE, {"groups": len(groups), "samples": samples, "cut": cut, "equal": equal, **figures}
+    )
+    write_dataset_card(folder)
+    lines = [
+        f"mean reward {figures['reward']:.4g} over {plural(len(groups), 'prompt')}",
+        f"{equal:,} of them have equal rewards, and teach nothing",
+        f"{cut:,} of {plural(samples, 'sample')} were cut at the limit of tokens",
+    ]
+    if equal == len(groups):
+        lines.insert(
+            0, "WARNING: no prompt has samples with different rewards, so there is nothing to learn from them."
+        )
+    print(lines[0])
+    write_summary(folder, lines)
+
+
+def _reward_of(reward: Reward, record: Record, file: RecordFile) -> float:
     try:
-        value = reward(copy.deepcopy(record))
+        value = reward(record)
     except Exception as error:
         error.add_note(f"The record is in {file.place()}.")
         raise
@@ -116,4 +129,4 @@ def _with_reward(reward: Reward, record: Record, file: RecordFile) -> Record:
         raise file.error(
             f"a reward is a finite number, and the function returned {value!r:.60}; return one for any text"
         )
-    return record | {"reward": float(value)}
+    return float(value)

@@ -8,6 +8,8 @@ from executor import ExecutorStep, IdentityConfig, InputError, runtime_field, th
 from infra.errors import require_choice, require_int, require_type
 from infra.table import columns
 from steps.config.mixture import Component, Mixture
+from steps.config.model.settings import ModelConfig
+from steps.config.model.structure import differences_in_structure
 from steps.config.objectives import Advantages, Objective
 from steps.config.optimizer import OptimizerConfig, rules_of
 from steps.config.optimizer_settings import in_steps
@@ -87,6 +89,10 @@ def reward_rounds(
     sampling = Sampling(**{key: options.pop(key) for key in sampling_names if key in options}).checked()
     config = _of_one_round(plain_config(config, "reward_rounds"))
     config = replace(config, resources=options.pop("resources", None) or config.resources)
+    if (first := model_source(start).config) and (differing := differences_in_structure(config.model, first.model)):
+        raise InputError(
+            f"the rounds train the model that draws their samples, {start.name}; set {', '.join(differing)}"
+        )
     runs, rewards = list[ExecutorStep](), list[ExecutorStep]()
     for done in range(rounds):
         folder, model = f"{name}/round-{done + 1:02d}", runs[-1] if runs else start
@@ -111,6 +117,7 @@ def reward_rounds(
 
 def _of_one_round(config: TrainConfig) -> TrainConfig:
     require_int("steps", config.steps)
+    require_type("model", config.model, ModelConfig)
     require_type("data", config.data, Mixture)
     require_type("optimizer", optimizer := config.optimizer, OptimizerConfig)
     require_type("objective", objective := config.objective or Advantages(), Objective)

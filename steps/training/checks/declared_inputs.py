@@ -26,6 +26,10 @@ class DeclaredInputs:
         return self._config.branch.run if self._config.branch else self._config.initial_weights
 
     @property
+    def frozen(self) -> Any:
+        return self._config.objective and self._config.objective.frozen
+
+    @property
     def origin(self) -> Any:
         return origin_of(self._config).weights
 

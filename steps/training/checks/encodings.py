@@ -1,10 +1,11 @@
-"""Check in the plan that a run's data is encoded as its starting weights expect.
+"""Check in the plan that a run's data is encoded as its starting weights, and any teacher, expect.
 
 What is already stored is read. For a step that has not run yet, its declaration says where its tokenizer is from.
 """
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from executor import ExecutorStep, InputError, unwrap_versioned_value
@@ -42,8 +43,17 @@ class _Encoding(NamedTuple):
 
 
 def check_encodings(run: ResolvedRun, declared: DeclaredInputs) -> Findings:
+    found = _compare(run, declared, _of_weights(run.start, declared.weights))
+    if folder := run.start.frozen:
+        frozen = _of_weights(replace(run.start, branch=None, initial_weights=folder), declared.frozen)
+        found.errors.extend(
+            f"for its teacher or reference, {error}" for error in _compare(run, declared, frozen).errors
+        )
+    return found
+
+
+def _compare(run: ResolvedRun, declared: DeclaredInputs, weights: _Encoding | None) -> Findings:
     declared_tokens, found = declared.tokens, Findings([], [])
-    weights = _of_weights(run.start, declared.weights)
     data = {
         name: _of_tokens(folder_of(tokens), declared_tokens.get(name), with_tokenizer=weights is not None)
         for name, tokens in tokens_by_name(run.data.mixture).items()

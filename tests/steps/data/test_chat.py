@@ -67,7 +67,7 @@ def tokenized(records, tokenizer="tokenizer", **settings):
 def conversations_in(tokens, seq_len):
     """Take apart the rows that a model would get: yield the ids of each conversation, and the scored ones."""
     batch = read_batch(held_out_windows(TokenCache(tokens), Windowing(seq_len), None), Windowing(seq_len))
-    for row, targets, segments, scored in zip(*batch, strict=True):
+    for row, targets, segments, scored in zip(*batch[:4], strict=True):
         for segment in np.unique(segments[scored > 0]):
             yield row[segments == segment].tolist(), targets[(segments == segment) & (scored > 0)].tolist()
 

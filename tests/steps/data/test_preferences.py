@@ -1,7 +1,9 @@
 """Pairs, samples and answers, as records hold them."""
 
+import gzip
 import json
 import math
+from pathlib import Path
 
 import pytest
 
@@ -82,6 +84,15 @@ def test_a_sample_keeps_the_ids_that_were_drawn_and_its_reward_lands_on_them(tok
         tokenize(reward_step("nan", "drawn.jsonl", lambda each: math.nan), Samples())
 
 
+def test_a_group_may_span_files(make, tmp_path):
+    files = [write_records(tmp_path / f"{n}.jsonl", [{"group": 0, "n": n}, {"group": n + 1, "n": n}]) for n in range(3)]
+    parts = sorted(Path(make(reward_step("rewards", files, lambda each: each["n"]))).glob("part-*"))
+    found = [
+        json.loads(line)["advantage"] for part in parts for line in gzip.decompress(part.read_bytes()).splitlines()
+    ]
+    assert found == [-1, 0, 0, 0, 1, 0]
+
+
 def test_equal_rewards_have_no_advantage_even_if_rounding_differs():
     assert advantages_of([0.1 + 0.2, 0.3, 0.3]) == advantages_of([0.0] * 3) == [0, 0, 0]
 
@@ -91,6 +102,7 @@ def test_equal_rewards_have_no_advantage_even_if_rounding_differs():
     [
         ("3 + 4 = 7, so $1,200.50.", "a\n#### 1200.5", "$1,200.50", True),
         ("#### 18\nQuestion: 5", "18", "18", True),
+        ("#### 1. Add\n9 + 9\nSo 18 eggs.", "18", "18", True),
         ("It is 10-3", "-3", "3", False),
         ("It is -3.", "-3", "-3", True),
         ("1,2,34", "34", "34", True),
