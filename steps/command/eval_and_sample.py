@@ -31,9 +31,7 @@ def evaluate(arguments: argparse.Namespace, report: Report) -> int:
 
 
 def _evaluate_task(arguments: argparse.Namespace, report: Report) -> int:
-    given, options = arguments.task, {"chat": arguments.chat}
-    if arguments.shots is not None:
-        options["shots"] = arguments.shots
+    given, options = arguments.task, {"shots": arguments.shots, "chat": arguments.chat}
     is_standard = given in STANDARD_TASKS and not os.path.isfile(given)
     task = standard_task(given, **options) if is_standard else Task(given, **options)
     items = items_of(task)
@@ -85,7 +83,7 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
     # With nargs="?", argparse would refuse a FILE that follows a flag.
     parser.add_argument("file", metavar="FILE", help="text, taken as one document; not with --task").required = False
     parser.add_argument("--task", metavar="FILE", help=f"a task's items, or one of {', '.join(STANDARD_TASKS)}")
-    parser.add_argument("--shots", type=int, metavar="N", help="solved examples before each item")
+    parser.add_argument("--shots", type=int, default=0, metavar="N", help="solved examples before each item")
     parser.add_argument("--chat", action="store_true", help="ask the task through the model's chat template")
     parser.add_argument("--items", action="store_true", help="also give the scores of each item")
 

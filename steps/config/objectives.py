@@ -24,12 +24,10 @@ class Objective(IdentityConfig):
 
     Attributes:
         reads: A class attribute: "text", "pairs" (from `Preferences`) or "samples" (from `Samples`).
-        has_dropout: A class attribute. With False, nothing is dropped out, whatever the model and the adapter say.
         INITIAL_WEIGHTS: In `frozen`, it stands for the weights with which the run began.
     """
 
     reads: ClassVar[str] = "text"
-    has_dropout: ClassVar[bool] = True
     INITIAL_WEIGHTS: ClassVar[object] = object()
     logs: ClassVar[tuple[str, ...] | None] = None  # The names of its further figures, if a plan can know them.
 
@@ -37,6 +35,11 @@ class Objective(IdentityConfig):
     def frozen(self) -> Any:
         """The model that also scores each batch: None, `INITIAL_WEIGHTS`, or a field with a run or another model."""
         return None
+
+    @property
+    def has_dropout(self) -> bool:
+        """Whether dropout applies. By default, only on text with no initial weights frozen."""
+        return self.reads == "text" and self.frozen is not self.INITIAL_WEIGHTS
 
     def loss(self, batch: Any) -> "dict[str, Array]":
         """Return "loss", and any further figures to log. `batch` is a `Predictions`.
@@ -75,7 +78,6 @@ class Dpo(Objective):
 
     reads = "pairs"
     logs = ("margin", "accuracy")
-    has_dropout = False
 
     @property
     def frozen(self) -> Any:
@@ -104,6 +106,8 @@ class Dpo(Objective):
         super().check_config()
         require_number("beta", self.beta, low=1e-9)
         require_number("gamma", self.gamma)
+        if self.loss_type == "sigmoid":
+            raise InputError('the loss that TRL calls "sigmoid" is the default, "dpo"; drop loss_type')
         require_choice("loss_type", self.loss_type, ["dpo", "ipo", "simpo"])
         if self.loss_type == "simpo" and self.reference is not None:
             raise InputError('loss_type="simpo" has no reference; drop reference=')
@@ -181,7 +185,6 @@ class Advantages(Objective):
 
     reads = "samples"
     logs = ("ratio", "clipped")
-    has_dropout = False
 
     def loss(self, batch: Any) -> "dict[str, Array]":
         import jax.numpy as jnp
@@ -206,5 +209,7 @@ def why_data_does_not_suit(name: str, holds: str | None, objective: Objective | 
     if (holds or "text") == (reads := kind_read_by(objective)):
         return None
     taker = type(objective).__name__ if objective else "next-token prediction"
-    remedy = {"pairs": "set objective=Dpo()", "samples": "set objective=Advantages()"}.get(holds or "", "drop that")
+    remedy = {"pairs": "set objective=Dpo()", "samples": "set objective=Advantages()"}.get(
+        holds or "", "tokenize it so"
+    )
     return f"{taker} takes {DATA_KINDS[reads]}, and the component {name} has {DATA_KINDS[holds or 'text']}; {remedy}"

@@ -34,6 +34,7 @@ class Sampling(IdentityConfig):
         """Check the values, and return the one spelling of them that a path holds."""
         require_int("tokens", self.tokens)
         require_number("temperature", self.temperature)
+        require_number("temperature, unless it is 0,", self.temperature or 1, low=1e-12)
         if self.top_k is not None:
             require_int("top_k (None for all tokens)", self.top_k)
         require_number("top_p", self.top_p, 0, 1)

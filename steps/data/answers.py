@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from decimal import Decimal
+from fractions import Fraction
 from typing import Any, Self
 
 from executor import InputError, recorded_field
@@ -12,7 +12,9 @@ from steps.config.sampling import Sampling
 
 _MARK = "####"  # GSM8K puts this before a final answer.
 # A dash after a digit or a bracket is a subtraction or a range, and no sign.
-_NUMBER = re.compile(r"(?:(?<![\w)])[-−])?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/[1-9]\d*)?|(?<![\w.])\.\d+)"
+_NUMBER = re.compile(rf"(?:(?<![\w)])[-−])?\$?{_DIGITS}", re.ASCII)
+_MOST_DIGITS = 1000  # Python refuses to convert a few thousand.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,8 @@ def _agree(found: str, right: str) -> bool:
     return found.casefold().strip().removesuffix(".").split() == right.casefold().removesuffix(".").split()
 
 
-def _value_of(text: str) -> Decimal | None:
+def _value_of(text: str) -> Fraction | None:
     number = _NUMBER.fullmatch(text.strip().removesuffix("."))
-    return Decimal(re.sub("[$,]", "", number[0]).replace("−", "-")) if number else None
+    return (
+        Fraction(re.sub("[$,]", "", number[0]).replace("−", "-")) if number and len(number[0]) <= _MOST_DIGITS else None
+    )

@@ -93,7 +93,6 @@ STANDARD_TASKS = {
         "test",
         "train",
         convert=_gsm8k,
-        shots=5,
         answers=Answers(stop=("Question:",)),
     ),
     "hellaswag": _on_hub("Rowan/hellaswag", f"data/{_PARQUET}", "validation", "train", convert=_hellaswag),

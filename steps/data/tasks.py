@@ -9,6 +9,7 @@ import string
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
 from executor import IdentityConfig, InputError, added_field, recorded_field
@@ -239,7 +240,7 @@ def _item_of(fields: _Fields) -> Item:
         return Item("completion", [(fields.text("context"), f" {fields.text('continuation')}")], 0)
     if fields.has("question") and not any(map(fields.has, ("choices", "query", "gold"))):
         is_number = type(answer := fields.value("answer")) in (int, float)
-        if not (text := str(answer) if is_number else fields.text("answer")).strip():
+        if not (text := f"{Decimal(str(answer)):f}" if is_number else fields.text("answer")).strip():
             raise InputError("the answer to an open question is empty; fix that item")
         return Item("open question", [(fields.text("question"), f" {text}")], 0)
     choices, gold = fields.options_and_gold("choices")

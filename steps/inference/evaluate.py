@@ -12,20 +12,23 @@ from infra.fields import ADDED
 from infra.storage import store_for
 from infra.table import columns
 from steps.config.mesh import MeshConfig
-from steps.config.mixture import check_tokens
+from steps.config.mixture import Mixture, check_tokens
 from steps.config.precision import Precision
+from steps.config.resolved_run import LayoutRequest
 from steps.formats.run_result import require_result
 from steps.formats.summary_file import write_summary
 from steps.formats.tokens.run_conversations import check_lengths_of
 from steps.shipped import shipped_step
 from steps.training.chat_runs import caches_to_cut, scoring_version
 from steps.training.checks.leaks import refusing_leaks_of
-from steps.training.config import TrainConfig
+from steps.training.config import TrainConfig, resolve
+from steps.training.frozen_model import with_stored_frozen_model
 from steps.training.given_runs import after_searches, config_of
 from steps.training.own_code.trained_model import RunModel
 from steps.training.worker import join_gang
 
 FORMAT = 1
+_SEQUENCES_ON_A_DEVICE = 8
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class EvaluateConfig(IdentityConfig):
     scoring: Scoring = runtime_field()
     output_path: str = runtime_field(default=this_output_path())
     may_cut: Sequence[Any] = runtime_field(default=(), metadata={ADDED: ()})
+    # For a run with an objective, its config without its data.
+    training: TrainConfig | None = runtime_field(default=None, metadata={ADDED: None})
 
     def check_config(self) -> None:
         if self.max_sequences is not None:
@@ -81,6 +86,7 @@ def evaluate_step(
 ) -> ExecutorStep:
     """Make a step that scores a run's final weights on each whole set, or on up to `max_sequences` of each.
 
+    A run with an objective also gets that objective's figures, on the sets of the kind that it reads.
     By default the step uses the same resources as the run. `trust_code` lets it run a block's code that somebody else's
     run stored. `may_cut` lists the caches of conversations, given by their paths, of which any share may be cut.
     """
@@ -89,6 +95,8 @@ def evaluate_step(
         raise InputError(f"evaluate_step takes tokens by name, such as {{'test': test_tokens}}, not {sets!r}")
     scoring = Scoring.of_run(config, resources, trust_code)
     work = EvaluateConfig(run, dict(sets), max_sequences, scoring, may_cut=caches_to_cut(sets.values(), may_cut))
+    if config.objective:
+        work = replace(work, training=replace(config, data=Mixture(components={}), tracker=None, may_cut=()))
     options = {"env_vars": run.env_vars, "resources": scoring.resources} | options
     hooks = replace(refusing_leaks_of([run], work.sets), check_config=EvaluateConfig.check_config)
     version = scoring_version(config.model, sets.values())
@@ -118,6 +126,19 @@ def score_run(
     return metrics, held_out.sizes
 
 
+def _objective_figures(config: EvaluateConfig, training: TrainConfig) -> dict[str, float]:
+    import jax
+
+    from steps.core.inference.objective_scores import score_objective
+
+    scoring, devices = config.scoring, jax.device_count()
+    mesh = scoring.mesh if scoring.mesh.fits(devices) else MeshConfig(vocab_multiple=scoring.mesh.vocab_multiple)
+    run = resolve(with_stored_frozen_model(replace(training, model=scoring.model.load(config.run))))
+    length = replace(run.update.length, batch_size=_SEQUENCES_ON_A_DEVICE * devices, batch_ramp=None)
+    rule = replace(run.update, length=length, layout=LayoutRequest(mesh))
+    return score_objective(config.run, rule, run.start, config.sets, config.max_sequences)
+
+
 def read_evaluation(folder: str) -> dict[str, float]:
     try:
         stored = json.loads(store_for(folder).read(f"{folder}/evaluation.json") or b"")
@@ -132,6 +153,8 @@ def _evaluate(config: EvaluateConfig) -> None:
     for warning in check_lengths_of(config.sets.items(), seq_len, config.may_cut):
         print(f"warning: {warning}")
     metrics, _ = score_run(config.run, config.sets, config.max_sequences, config.scoring)
+    if config.training:
+        metrics |= _objective_figures(config, config.training)
     import jax
 
     if jax.process_index() == 0:

@@ -39,7 +39,7 @@ from steps.formats.tokens.tokenizer_files import write_json
 from steps.inference.evaluate import Scoring
 from steps.inference.given_model import load_on_mesh, scoring_for
 from steps.inference.writer import Encoded, Keys, Prompt, Writer, Written, as_prompt
-from steps.shipped import shipped_step
+from steps.shipped import OPTIONS, shipped_step
 from steps.training.given_runs import after_searches
 
 FORMAT = 1
@@ -93,7 +93,10 @@ def generate_step(
     and goes on at the start when the source ends. `options` may hold those of `Sampling`, such as `tokens` and
     `temperature`. The model and the other arguments are as for `task_step`.
     """
-    given = {field.name: options.pop(field.name) for field in fields(Sampling) if field.name in options}
+    names = [field.name for field in fields(Sampling)]
+    if unknown := next((option for option in options if option not in (*names, *OPTIONS)), None):
+        raise InputError(f"{name!r} takes no option {unknown}=; use one of {', '.join([*names, *OPTIONS])}")
+    given = {each: options.pop(each) for each in names if each in options}
     sampling = Sampling(**given).checked()
     require_int("samples", samples)
     if samples > 1 and not sampling.temperature:
@@ -213,6 +216,8 @@ def _finished_shards(folder: str, count: int) -> set[int]:
 
 def _with_completion(record: Record, prompt: Prompt, completion: str) -> Record:
     kept = {name: value for name, value in record.items() if name not in _REPLACED}
+    if DRAWN_FIELD not in record:
+        kept |= {f"prompt_{name}": record[name] for name in ("group", "sample", "finish") if name in record}
     if (own := _own_reply(record)) is not None:
         kept.setdefault("reference", own)
     if isinstance(prompt, str):

@@ -88,7 +88,7 @@ def check_metric(steps: Sequence[ExecutorStep], metric: Metric, maximize: bool) 
         # Only the harness knows the metrics of its tasks.
         if kind == "task steps" and not isinstance(step.config.tasks.get(metric.partition("/")[0]), HarnessTask):
             require_choice("metric", metric, list(_metrics_of_tasks(step.config.tasks)))
-    if kind == "runs":
+    if kind in ("runs", "evaluations"):
         _require_one_meaning(steps, metric)
         Reading(metric, higher_is_better(metric), dict.fromkeys(steps, 0.0), bool(_figure_of(steps[0], metric))).sign(
             maximize
@@ -98,8 +98,9 @@ def check_metric(steps: Sequence[ExecutorStep], metric: Metric, maximize: bool) 
         scoring_steps(evaluations)
 
 
-def _figure_of(run: ExecutorStep, metric: Metric) -> str | None:
+def _figure_of(step: ExecutorStep, metric: Metric) -> str | None:
     """Return the name of the objective's figure that a metric stands for, if it is one."""
+    run = stands_for(step)
     if (
         not isinstance(metric, str)
         or not config_of(run, "a search").objective
@@ -110,9 +111,15 @@ def _figure_of(run: ExecutorStep, metric: Metric) -> str | None:
     return None if metric.startswith("eval") and figure.removeprefix("macro_") in ("loss", "bpb") else figure
 
 
-def _require_one_meaning(runs: Sequence[ExecutorStep], metric: Metric) -> None:
-    if figure := next(filter(None, (_figure_of(run, metric) for run in runs)), None):
-        objectives = (config_of(run, "a search").objective for run in runs)
+def _require_one_meaning(steps: Sequence[ExecutorStep], metric: Metric) -> None:
+    """The steps are runs, or evaluations of runs."""
+    if figure := next(filter(None, (_figure_of(step, metric) for step in steps)), None):
+        if str(metric).startswith("eval") and not agree([evaluation_of(step) for step in steps]):
+            raise InputError(
+                f"{metric} compares only on the same held-out sequences; give the runs one validation and one "
+                "eval_batch_size, or rank evaluate_steps of them"
+            )
+        objectives = (config_of(stands_for(step), "a search").objective for step in steps)
         first, *others = (objective and objective.basis_of(figure) for objective in objectives)
         if not all(same_identity(first, other) for other in others):
             raise InputError(
@@ -165,7 +172,7 @@ def await_reading(candidates: Sequence[Finished], metric: Metric) -> Generator[A
     if direction is None and isinstance(metric, str):
         direction = higher_is_better(metric)
     finite = {step: score for step, score in scores.items() if math.isfinite(score)}
-    is_of_objective = kind == "runs" and bool(_figure_of(candidates[0].step, metric))
+    is_of_objective = kind in ("runs", "evaluations") and bool(_figure_of(candidates[0].step, metric))
     return Reading(name, direction, finite, is_of_objective or (kind == "task steps" and isinstance(metric, str)))
 
 

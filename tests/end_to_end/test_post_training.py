@@ -36,7 +36,8 @@ config = TrainConfig(
     objective=Dpo(beta=0.5), adapter=Lora(rank=4, alpha=12), optimizer=AdamConfig(learning_rate=5e-3),
 )
 run = train_step("dpo", config)
-executor_main([export_step("merged", run), export_step("adapter", run, format="peft")])
+again = tokenize_step("again", "other.jsonl", tokenizer="llama", format=Preferences(prompt="question"))
+executor_main([evaluate_step("scores", run, {"again": again}), export_step("merged", run), export_step("adapter", run, format="peft")])
 """
 ROUNDS = """
 def reward(sample):
@@ -65,6 +66,7 @@ def test_dpo_through_an_adapter_learns_24_preferences_and_peft_agrees_with_the_m
         for n in range(24)
     ]
     write_records(project.folder / "pairs.jsonl", pairs)
+    write_records(project.folder / "other.jsonl", [pair | {"question": pair["prompt"]} for pair in pairs])
     project.write(SET_UP + PREFERENCES)
     done = project.run()
     assert read_metrics(done["dpo"]["output_path"])[0]["train/loss"] == pytest.approx(math.log(2), abs=1e-6)
@@ -83,6 +85,9 @@ def test_dpo_through_an_adapter_learns_24_preferences_and_peft_agrees_with_the_m
     )
     gains = (merged - before).reshape(24, 2)
     assert torch.all(gains[:, 0] > gains[:, 1])
+    figures = json.loads(Path(done["scores"]["output_path"], "evaluation.json").read_text())
+    margin = 0.5 * float(torch.mean(gains[:, 0] - gains[:, 1]))
+    assert (figures["eval/accuracy"], figures["eval/again/margin"]) == pytest.approx((1, margin), rel=1e-4)
     torch.testing.assert_close(
         scores(peft.AutoPeftModelForCausalLM.from_pretrained(done["adapter"]["output_path"])), merged, atol=2e-4, rtol=0
     )

@@ -56,7 +56,7 @@ def _member_of(cls, name):
     if is_set_by_the_constructor:
         return None
     member = inspect.getattr_static(cls, name)
-    return None if isinstance(member, property) else parameters(getattr(cls, name))
+    return parameters(getattr(cls, name)) if callable(getattr(cls, name)) and not isinstance(member, property) else None
 
 
 def flags():

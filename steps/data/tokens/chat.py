@@ -191,7 +191,8 @@ def messages_in(record: Record, field: str, role_of_text: str | None) -> list[Me
             and (isinstance(message.get("content"), str) or (message.get("tool_calls") and not message.get("content")))
         ):
             raise InputError(
-                f'{field!r} must be a list of messages such as {{"role": "user", "content": "Hi"}}, '
+                f"{field!r} must be {'a text or ' * bool(role_of_text)}a list of messages "
+                f'such as {{"role": "user", "content": "Hi"}}, '
                 f"not {message or given!r:.80}; convert the records with map_step"
             )
         _check_calls(message)

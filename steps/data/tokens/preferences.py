@@ -43,9 +43,7 @@ def pair_in(record: Record, format: Preferences, *, is_parquet: bool) -> list[Co
     stated = messages_in(record, format.prompt, "user") if record.get(format.prompt) else []
     shared = next((n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
     shared = max(min(len(chosen), len(rejected)) - 1, 0) if shared is None else shared
-    # Many data sets repeat the prompt at the start of both sides.
-    is_repeated = all(_said(message) in map(_said, chosen[:shared]) for message in stated)
-    if not (prompt := chosen[:shared] if is_repeated else stated + chosen[:shared]):
+    if not (prompt := _joined(stated, chosen[:shared])):
         raise InputError(
             f"a pair needs a prompt, in the field {format.prompt!r} or as the first messages of both sides; "
             "name yours, as in Preferences(prompt='question')"
@@ -57,6 +55,20 @@ def pair_in(record: Record, format: Preferences, *, is_parquet: bool) -> list[Co
         conversation_in(others | {"prompt": prompt, "completion": side[shared:]}, Chat(), is_parquet=is_parquet)
         for side in (chosen, rejected)
     ]
+
+
+def _joined(stated: list[Message], shared: list[Message]) -> list[Message]:
+    """Many data sets repeat the prompt, or its end, among the messages with which both sides begin."""
+    ours, theirs = list(map(_said, stated)), list(map(_said, shared))
+    if all(message in theirs for message in ours):
+        return shared
+    kept = next(count for count in range(len(ours) + 1) if ours[count:] == theirs[: len(ours) - count])
+    if kept == len(ours) and shared and ours[-1][0] == theirs[0][0] == "user":
+        raise InputError(
+            f"the prompt ends with {ours[-1][1]!r:.40}, and both sides begin with another message of the user, "
+            f"{theirs[0][1]!r:.40}; keep one, with map_step"
+        )
+    return stated[:kept] + shared
 
 
 def _said(message: Message) -> tuple[str, str]:

@@ -75,7 +75,7 @@ def _score(config: RewardConfig) -> None:
 
 
 def _score_file(reward: Reward, listed: File) -> list[tuple[str, float, bool]]:
-    """Return each sample's group and reward, and whether it was cut. Several steps may have numbered their groups alike."""
+    """Return each sample's group and reward, and whether it was cut. Two steps may number their groups alike."""
     found = []
     with RecordFile(listed) as file:
         for record in file.records():

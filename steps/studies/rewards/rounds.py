@@ -18,6 +18,8 @@ from steps.data.sources.step_files import COUNTS_FILE
 from steps.data.tokens.samples import Samples
 from steps.data.tokens.tokenize import tokenize_step
 from steps.formats.run_result import require_result
+from steps.formats.tokens.cache_description import read_description
+from steps.formats.tokens.run_conversations import counts_of
 from steps.inference.generate import generate_step
 from steps.shipped import OPTIONS, shipped_step
 from steps.studies.figures import figure_of, line
@@ -29,6 +31,7 @@ from steps.training.given_runs import plain_config
 from steps.training.model_source import model_source
 from steps.training.train_step import train_step
 
+_FEWEST_PASSES = 0.5
 _OF_THE_START = ("branch", "initial_weights", "output_path", "run_id", "may_cut", "frozen_model")
 
 
@@ -51,6 +54,8 @@ class Rounds:
 class RewardCurveConfig(IdentityConfig):
     rewards: Sequence[Any]
     runs: Sequence[Any]
+    tokens: Sequence[Any]
+    sequences: int  # How many each round trains on.
     output_path: str = runtime_field(default=this_output_path())
 
 
@@ -93,7 +98,7 @@ def reward_rounds(
         raise InputError(
             f"the rounds train the model that draws their samples, {start.name}; set {', '.join(differing)}"
         )
-    runs, rewards = list[ExecutorStep](), list[ExecutorStep]()
+    runs, rewards, caches = list[ExecutorStep](), list[ExecutorStep](), list[ExecutorStep]()
     for done in range(rounds):
         folder, model = f"{name}/round-{done + 1:02d}", runs[-1] if runs else start
         drawn = generate_step(
@@ -108,10 +113,15 @@ def reward_rounds(
             **vars(replace(sampling, seed=sampling.seed * 2**32 + done)) | options,
         )
         rewards.append(reward_step(f"{folder}/rewards", drawn, reward, **options))
-        tokens = tokenize_step(f"{folder}/tokens", rewards[-1], tokenizer=start, format=Samples(), **options)
+        tokens = tokenize_step(
+            f"{folder}/tokens", rewards[-1], tokenizer=start, format=Samples(too_long="cut"), **options
+        )
+        caches.append(tokens)
         data = Mixture(components={"samples": Component(tokens=tokens)}, validation=config.data.validation)
         runs.append(_train(f"{folder}/train", model, replace(config, data=data), done, options))
-    curve = shipped_step(f"{name}/curve", _plot, RewardCurveConfig(rewards, runs), {})
+    curve = shipped_step(
+        f"{name}/curve", _plot, RewardCurveConfig(rewards, runs, caches, config.steps * config.batch_size), {}
+    )
     return Rounds(runs, rewards, curve)
 
 
@@ -146,23 +156,31 @@ def _train(name: str, model: Any, config: TrainConfig, done: int, options: dict[
     return branch_step(name, model, changes, weights_only=True, **options)
 
 
+def _figures_of_round(config: RewardCurveConfig, done: int) -> dict[str, Any]:
+    result, tokens = require_result(config.runs[done]), config.tokens[done]
+    description, counts = read_description(tokens), read_findings(config.rewards[done], COUNTS_FILE)
+    assert description
+    passes = config.sequences / counts_of(tokens, description, result.held_out.seq_len).sequences
+    del counts["format"]
+    return {"round": done + 1, **counts, "passes": passes, "outcome": result.outcome}
+
+
 def _plot(config: RewardCurveConfig) -> None:
-    rounds = [
-        {"round": number, **read_findings(folder, COUNTS_FILE), "outcome": require_result(run).outcome}
-        for number, (folder, run) in enumerate(zip(config.rewards, config.runs, strict=True), 1)
-    ]
-    for each in rounds:
-        del each["format"]
+    rounds = [_figures_of_round(config, done) for done in range(len(config.runs))]
     rewards, margins = [each["reward"] for each in rounds], [1.96 * (each["reward_stderr"] or 0) for each in rounds]
     headline = [
         f"The mean reward went from {rewards[0]:.4g} in round 1 to {rewards[-1]:.4g} in round {len(rounds)}.",
         "A round's samples are of training prompts, and precede its training. Score the last run on held-out ones.",
     ]
     headline += [f"Round {each['round']} has {each['outcome']}." for each in rounds if each["outcome"] != "success"]
-    table = [("round", "reward", "95% margin", "prompts with equal rewards", "samples cut")]
+    if (fewest := min(each["passes"] for each in rounds)) < _FEWEST_PASSES:
+        headline.append(
+            f"A round trained on only {fewest:.0%} of its samples; raise steps, or lower prompts_per_round."
+        )
+    table = [("round", "reward", "95% margin", "prompts with equal rewards", "samples cut", "passes over them")]
     for each, margin in zip(rounds, margins, strict=True):
         shares = f"{each['equal'] / each['groups']:.0%}", f"{each['cut'] / each['samples']:.0%}"
-        table.append((str(each["round"]), f"{each['reward']:.4g}", f"{margin:.2g}", *shares))
+        table.append((str(each["round"]), f"{each['reward']:.4g}", f"{margin:.2g}", *shares, f"{each['passes']:.2g}"))
     trace = line(
         range(1, len(rounds) + 1), rewards, 0, mode="lines+markers", error_y={"type": "data", "array": margins}
     )

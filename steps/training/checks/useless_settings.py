@@ -26,6 +26,8 @@ def useless_settings(rule: UpdateRule, branch: Branch | None = None) -> Iterator
     if problem := why_flops_are_unknown(rule.model):
         yield f"its FLOPs are a guess: {problem}"
     yield from _idle_options(rule.model)
+    if rule.adapter and rule.adapter.dropout and rule.objective and not rule.objective.has_dropout:
+        yield f"its adapter's dropout does nothing, since {type(rule.objective).__name__} turns dropout off"
     if type(warmup := rule.optimizer.warmup) is int and warmup >= rule.length.steps and not rule.optimizer.schedule:
         yield f"its warm-up of {warmup:,} steps does not end within the run"
     for name, ramp in (item for each in rules_of(rule.optimizer) for item in each.ramps.items()):
