@@ -43,25 +43,41 @@ class LoadedModel:
         return scores.as_json() | {"items": scores.items}
 
     def generate(
-        self, prompt: str | Sequence[Prompt], *, tokens: int = 64, temperature: float = 0.8, **sampling: Any
+        self,
+        prompt: str | Sequence[Prompt],
+        *,
+        tokens: int = 64,
+        temperature: float = 0.8,
+        seed: int = 0,
+        **sampling: Any,
     ) -> Any:
         """Return the text that follows a prompt, or for a list of prompts the list of their texts.
 
         Each has at most `tokens` tokens. A temperature of 0 takes the likeliest. The further options are those of
-        `Sampling`: `top_k`, `top_p`, `stop`, `stop_tokens` and `seed`.
+        `Sampling`: `top_k`, `top_p`, `stop` and `stop_tokens`.
         """
         is_one = isinstance(prompt, str)
-        return self._write(prompt, is_one, False, {"tokens": tokens, "temperature": temperature} | sampling)
+        return self._write(
+            prompt, is_one, False, {"tokens": tokens, "temperature": temperature, "seed": seed} | sampling
+        )
 
     def chat(
-        self, messages: Prompt | Sequence[Prompt], *, tokens: int = 64, temperature: float = 0.8, **sampling: Any
+        self,
+        messages: Prompt | Sequence[Prompt],
+        *,
+        tokens: int = 64,
+        temperature: float = 0.8,
+        seed: int = 0,
+        **sampling: Any,
     ) -> Any:
         """Return the reply to a user's message, or to a list of messages, each with its `role` and `content`.
 
         For a list of either, return the list of replies. The options are those of `generate`.
         """
         is_one = not isinstance(messages, list | tuple) or any(isinstance(each, Mapping) for each in messages)
-        return self._write(messages, is_one, True, {"tokens": tokens, "temperature": temperature} | sampling)
+        return self._write(
+            messages, is_one, True, {"tokens": tokens, "temperature": temperature, "seed": seed} | sampling
+        )
 
     def _write(self, given: Any, is_one: bool, chat: bool, options: dict[str, Any]) -> str | list[str]:
         for name in options:

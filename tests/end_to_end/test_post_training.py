@@ -41,11 +41,11 @@ executor_main([evaluate_step("scores", run, {"again": again}), export_step("merg
 """
 ROUNDS = """
 def reward(sample):
-    return sum(map(str.isalpha, sample["completion"])) / (len(sample["completion"]) + 1)
+    return sample["completion"].count("walker")
 
 config = TrainConfig(
     model=model, data=Mixture(components={}), steps=40, batch_size=32, adapter=Lora(rank=8, alpha=32),
-    optimizer=AdamConfig(learning_rate=3e-3, lr_schedule="constant", warmup=0),
+    optimizer=AdamConfig(learning_rate=1e-3, lr_schedule="constant", warmup=0),
 )
 rounds = reward_rounds("rl", "llama", config, "prompts.jsonl", reward, rounds=1, samples=32, tokens=4, temperature=0.7)
 executor_main([rounds.curve])

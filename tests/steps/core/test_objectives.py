@@ -8,11 +8,12 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from infra import InputError
-from steps import Component, Distillation, Dpo, Lora, MeshConfig, Mixture, Objective, Portion
+from steps import Advantages, Component, Distillation, Dpo, Lora, MeshConfig, Mixture, Objective, Portion
 from steps.config.run_length import Windowing
 from steps.core.batches.reading import held_out_windows, read_batch
 from steps.core.inference.finished_model import model_on_one_device
@@ -25,8 +26,9 @@ from steps.formats.tokens.conversation_counts import count_conversations
 from steps.formats.tokens.token_reader import TokenCache
 from steps.training.config import resolve, update_rule_of
 from steps.training.own_code.trained_model import RunModel
+from tests.support import reference
 from tests.support.conversations import random_conversations, write_conversations
-from tests.support.reference import assert_close
+from tests.support.reference import assert_close, random_batch
 from tests.support.tiny_llama import write_model
 from tests.support.training import DENSE, MOE, Runner, losses, read_metrics, tiny_config
 
@@ -66,7 +68,12 @@ def our_gradients(objective, folders, layout):
     batch = read_batch(windows + [None] * (8 - len(windows)), Windowing(24), objective.reads)
     untrained, weights = untrained_weights(run.start, trainer, cache), load_stored(folders.policy, trainer.model)
     found, gradients = jax.jit(trainer.gradients)(weights, trainer.model.place(batch, 8), 1.0, 1, 0, untrained)
-    return found, jax.tree.map(lambda each: each[:33] if each.shape == (48, 32) else each, jax.device_get(gradients))
+    return found, unpadded(gradients)
+
+
+def unpadded(weights):
+    weights = jax.device_get(weights)
+    return replace(weights, embedding=weights.embedding[:33], output=weights.output[:33])
 
 
 @pytest.fixture(scope="module")
@@ -109,9 +116,9 @@ def test_preference_losses_and_gradients_are_trls(loss_type, layout, folders, pe
         each, chosen, rejected = CPOTrainer.cpo_loss(theirs, *(scores.sum(1) / peer.is_reply.sum(1)).chunk(2))
         loss, margin, objective = each.mean(), (chosen - rejected).mean(), Dpo(beta=0.7, loss_type="simpo", gamma=0.3)
     else:
-        reference = token_scores(peer, peer.load(folders.reference)).detach().sum(1).chunk(2)
+        frozen = token_scores(peer, peer.load(folders.reference)).detach().sum(1).chunk(2)
         inputs = {"input_ids": peer.ids, "attention_mask": peer.is_reply, "completion_mask": peer.is_reply.long()}
-        inputs |= dict(zip(["ref_chosen_logps", "ref_rejected_logps"], reference, strict=True))
+        inputs |= dict(zip(["ref_chosen_logps", "ref_rejected_logps"], frozen, strict=True))
         theirs.configure_mock(loss_types=[loss_type.replace("dpo", "sigmoid")], loss_weights=[1.0], ld_alpha=None)
         theirs.configure_mock(f_divergence_type="reverse_kl", aux_loss_enabled=False, use_weighting=False)
         theirs.configure_mock(_metrics=defaultdict(lambda: defaultdict(list)))
@@ -137,6 +144,31 @@ def test_distillation_is_trls_with_a_teacher_of_another_width_and_more_rows(beta
     loss += 0.25 * peer.torch.nn.functional.cross_entropy(logits.mT, labels)
     objective = Distillation(teacher=folders.teacher, beta=beta, temperature=2.0, label_weight=0.25)
     assert_agrees(objective, folders, layout, model, loss, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_clipped_loss_and_its_gradients_are_the_plain_formulas():
+    config = tiny_config(MODEL, objective=Advantages(clip=0.1, clip_above=0.3), trainer={"z_loss_weight": 0} | MESH)
+    trainer, batch, rng = (
+        Trainer(update_rule_of(config), jax.devices()[:4]),
+        random_batch(config),
+        np.random.default_rng(0),
+    )
+    advantages = np.repeat(rng.normal(size=(8, 1)), 24, axis=1).astype(np.float32)
+    then = rng.normal(-3.6, 0.3, (8, 24)).astype(np.float32)
+    then[0] = np.nan  # This sample does not say how it was drawn.
+    extras = {"advantages": advantages, "sampled_log_probabilities": then, "temperatures": 0.7 * batch.scored}
+
+    def plain(weights):
+        now = reference.log_probabilities(reference.forward(MODEL, weights, batch)[0] / 0.7, batch)
+        ratio = jnp.exp(now - jnp.where(np.isnan(then), jax.lax.stop_gradient(now), then))
+        return -jnp.average(jnp.minimum(ratio * advantages, ratio.clip(0.9, 1.3) * advantages), weights=batch.scored)
+
+    weights = trainer.initial_state().weights
+    found, gradients = jax.jit(trainer.gradients)(weights, trainer.model.place(batch._replace(extras=extras), 8), 1.0)
+    loss, expected = jax.jit(jax.value_and_grad(plain))(unpadded(weights))
+    assert_close((found.main, unpadded(gradients)), (loss, expected), 3e-5)
+    assert 0.2 < found.figures["clipped"] < 0.6
 
 
 def test_the_divergence_by_hand():
