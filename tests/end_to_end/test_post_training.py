@@ -45,7 +45,7 @@ def reward(sample):
 
 config = TrainConfig(
     model=model, data=Mixture(components={}), steps=40, batch_size=32, adapter=Lora(rank=8, alpha=32),
-    optimizer=AdamConfig(learning_rate=1e-3, lr_schedule="constant", warmup=0),
+    objective=Advantages(clip_above=4), optimizer=AdamConfig(learning_rate=2e-3, lr_schedule="constant", warmup=0),
 )
 rounds = reward_rounds("rl", "llama", config, "prompts.jsonl", reward, rounds=1, samples=32, tokens=4, temperature=0.7)
 executor_main([rounds.curve])
