@@ -13,8 +13,9 @@ from jaxtyping import Array
 
 from infra import InputError, machine
 from steps.config.sampling import Sampling
-from steps.core.inference.decoders import Decoder, Ids, Passes, RememberingDecoder, RereadingDecoder
+from steps.core.inference.decoders import Decoder, Ids, RememberingDecoder, RereadingDecoder
 from steps.core.inference.drawing import draw
+from steps.core.inference.passes import Passes
 from steps.core.mesh.devices import hardware_of
 from steps.core.mesh.hosts import largest_among_hosts
 from steps.core.model.sharded import ShardedModel

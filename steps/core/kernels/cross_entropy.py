@@ -43,6 +43,10 @@ def logits_of(settings: LossSettings, x: Float[Array, "tokens embed"], table: Ta
     return jnp.where(_ids_of(logits) < settings.vocab_size, logits, -jnp.inf)
 
 
+def whole_vocabulary(logits: Float[Array, "tokens share"]) -> Float[Array, "tokens vocab"]:
+    return logits if lax.axis_size("tensor") == 1 else lax.all_gather(logits, "tensor", axis=1, tiled=True)
+
+
 def token_losses(
     settings: LossSettings, x: Float[Array, "tokens embed"], table: Table, targets: Int[Array, " tokens"]
 ) -> PerToken:

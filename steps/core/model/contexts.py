@@ -34,7 +34,7 @@ class Contexts:
         watch: Callable[..., Array] = unwatched,
         attend: Callable[..., Array] | None = None,
     ) -> None:
-        self._place = place
+        self.place = place
         self._wanted = wanted
         self._kernels = kernels
         self._watch = watch
@@ -45,7 +45,7 @@ class Contexts:
 
     def of(self, part: Any, config: ModelConfig, layer: Any, dtype: str, store: Store, past: Kept | None) -> Context:
         """Call this at the level of tracing at which `part` is called."""
-        place, memory = self._place, Memory(self._place, past)
+        place, memory = self.place, Memory(self.place, past)
         attend = self._attend or self._attention(config, layer, memory)
         return Context(
             config=config,
@@ -69,7 +69,7 @@ class Contexts:
         )
 
     def _attention(self, config: ModelConfig, layer: Any, memory: Memory) -> Callable[..., Array]:
-        place = self._place
+        place = self.place
         if place.is_generating:
             return memory.attend
         segments = place.segments if place.has_documents else None

@@ -5,6 +5,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from infra import InputError
+from infra import InputError, machine
 from infra.storage import store_for
 from steps.config.model.multi_token import depth_of
 from steps.config.model.settings import ModelConfig
@@ -26,6 +27,7 @@ from steps.formats.tokens.tokenizer_files import read_json, write_json
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_MOST_READERS = 8
 _SHARD_BYTES = 4 * 10**9
 # Older models store RoPE's frequencies and the causal mask, which transformers also computes afresh.
 _NOT_WEIGHTS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".attention.bias", ".attention.masked_bias")
@@ -48,10 +50,14 @@ def load_weights(folder: str, model: Transformer, target: Weights) -> Weights:
     for ours, layers, leaf in model.named_weights(target):
         for piece in pieces_of(family, ours, layers, np.broadcast_to(0, leaf.shape), config):
             widths[piece.tensor][piece.place] = piece.view.shape[piece.axis]
+
+    def fill(piece: Piece) -> None:
+        piece.view[...] = _cut_out(piece, widths[piece.tensor], tensors)
+
     for ours, layers, leaf in model.named_weights(target):
         whole = np.zeros(leaf.shape, leaf.dtype)
-        for piece in pieces_of(family, ours, layers, whole, config):
-            piece.view[...] = _cut_out(piece, widths[piece.tensor], tensors)
+        with ThreadPoolExecutor(min(machine.cpu_count(), _MOST_READERS)) as pool:
+            list(pool.map(fill, pieces_of(family, ours, layers, whole, config)))
         arrays.append(jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__))
     if config.tie_embeddings and (output := family.tensors["output"]) in tensors.unread:
         table = config.vocab_size, config.hidden_dim

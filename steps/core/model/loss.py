@@ -99,7 +99,7 @@ def loss_and_gradients(
         targets = Targets(micro.targets, shares, loss_scale, sequences)
         place = model.place_of(micro.tokens, micro.segments, step)
         place = place._replace(targets=targets, random_keys=random_keys, token_weights=token_weights)
-        logits, reports, _ = model.run(replace(weights, adapter=trained) if model.adapter else trained, place)
+        logits, reports = model.run(replace(weights, adapter=trained) if model.adapter else trained, place)
         if objective:
             sums, counted = _sums_of(objective, model, logits, frozen, micro)
             total = loss_scale * jnp.sum(sums["loss"]) / units

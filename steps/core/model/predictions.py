@@ -13,7 +13,14 @@ from steps.config.objectives import Objective
 from steps.core.batches.inputs import FIRST_CONVERSATION, REJECTED, Batch
 from steps.core.blocks.ends import Logits
 from steps.core.blocks.primitives import as_rows
-from steps.core.kernels.cross_entropy import LossSettings, chunk_size, in_chunks, log_probabilities_of, logits_of
+from steps.core.kernels.cross_entropy import (
+    LossSettings,
+    chunk_size,
+    in_chunks,
+    log_probabilities_of,
+    logits_of,
+    whole_vocabulary,
+)
 from steps.core.model.transformer import Transformer
 
 PerToken = Float[Array, "batch seq"]
@@ -37,7 +44,7 @@ class Output(NamedTuple):
         return cls(as_rows(logits.x), table, logits.settings(model.config, model.platform))
 
     def whole_logits(self, x: Array, vocab_size: int) -> Array:
-        return lax.all_gather(logits_of(self.settings, x, self.table), "tensor", axis=1, tiled=True)[:, :vocab_size]
+        return whole_vocabulary(logits_of(self.settings, x, self.table))[:, :vocab_size]
 
 
 class Predictions:

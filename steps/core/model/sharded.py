@@ -125,7 +125,9 @@ class ShardedModel:
             lambda part: jax.make_array_from_process_local_data(self.batch_sharding, part, shape), local
         )
 
-    def on_devices(self, function: Callable[..., Any], in_specs: list[Any], out_specs: Any) -> Callable[..., Any]:
+    def on_devices(
+        self, function: Callable[..., Any], in_specs: list[Any], out_specs: Any, weight_specs: Any = None
+    ) -> Callable[..., Any]:
         """Wrap `function(weights, ...)` to run on each device's shard. `in_specs` are for the other arguments."""
         # An accelerator would otherwise multiply float32 in fewer bits.
         matmul_precision = "highest" if self.transformer.precision.compute == "float32" else "default"
@@ -134,7 +136,7 @@ class ShardedModel:
             with jax.default_matmul_precision(matmul_precision):
                 return function(*arguments)
 
-        all_specs = self.weight_specs, *in_specs
+        all_specs = weight_specs or self.weight_specs, *in_specs
         return jax.shard_map(local, mesh=self.mesh, in_specs=all_specs, out_specs=out_specs, check_vma=False)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:

@@ -38,19 +38,13 @@ from steps.core.model.stacks import Stacks
 _MOST_LAYERS_UNROLLED = 4
 
 
-class Past(NamedTuple):
-    """What the parts keep between the passes of a generation."""
-
-    embedding: Kept | None = None
-    layers: list[Kept] | None = None  # For each group of layers, stacked by layer.
-    head: Kept | None = None
+Carry = tuple[Hidden, Store]  # What passes from each part of the model to the next.
 
 
 class Result(NamedTuple):
     logits: Logits
     # In training: for each group of layers, stacked by layer, then for the two ends, and then for each predictor.
     reports: list[Report]
-    past: Past
 
 
 @dataclass(frozen=True)
@@ -107,79 +101,101 @@ class Transformer:
         conversations = jnp.where(segments >= FIRST_CONVERSATION, segments, 0) if self.has_conversations else None
         return Place.in_rows(tokens, conversations, step)
 
-    def run(self, weights: Weights, place: Place, past: Past | None = None) -> Result:
-        """Pass tokens through the model. In generation, `past` is what the pass before returned."""
-        traces, wanted = self._own_traces, Wanted()
-        if place.targets and (problem := next(problems_in(traces), None)):
+    def run(self, weights: Weights, place: Place) -> Result:
+        """Pass tokens through the whole model. Generation calls `embed`, `layer` and `head` one by one instead."""
+        if place.targets and (problem := next(problems_in(self._own_traces), None)):
             raise InputError(problem)
-        if any(trace.reads for trace in traces):
-            jax.eval_shape(lambda: self._run(weights, place, past or Past(), {}, wanted))
-        return self._run(weights, place, past or Past(), empty_store(wanted, self.config.num_layers), wanted)
+        return self._run(weights, self.contexts_at(place), self.empty_store(weights, place))
+
+    def contexts_at(self, place: Place, wanted: Wanted | None = None) -> Contexts:
+        configs = [layer.config for layer in self.stacks.layers]
+        return Contexts(place, configs, self.kernels, Wanted() if wanted is None else wanted, self.watch)
+
+    def empty_store(self, weights: Weights, place: Place) -> Store:
+        """Make room for the values that the model's own parts share."""
+        wanted = Wanted()
+        if any(trace.reads for trace in self._own_traces):
+            jax.eval_shape(lambda: self._run(weights, self.contexts_at(place, wanted), {}))
+        return empty_store(wanted, self.config.num_layers)
+
+    def embed(
+        self, embedding: Any, contexts: Contexts, store: Store, past: Kept | None = None
+    ) -> tuple[Carry, Context]:
+        """`embedding` is a result of `embedding_of`, and `past` is what it kept of the earlier tokens."""
+        settings, dtype = self.parts.settings_of_ends, self.precision.compute
+        context = contexts.of(embedding, settings, self.config.num_layers, dtype, store, past)
+        x = self.watch(embedding(context).astype(dtype), "embedding")
+        x = dropout(x, contexts.place.random_keys, self.config.dropout, "embedding")
+        return (x, with_written(store, context.shared_values.written, None)), context
+
+    def layer(
+        self,
+        contexts: Contexts,
+        carry: Carry,
+        block: Any,
+        index: int,
+        number: Any,
+        pairs: Any = None,
+        past: Kept | None = None,
+    ) -> tuple[Carry, Report | None, Kept]:
+        """Apply the layer with this `number`, of the group with this `index`. `pairs` are its part of an adapter."""
+        (layer, numbers, _), traces = self.stacks.groups[index], self._own_traces
+
+        def call(x: Hidden, store: Store, block: Any) -> Any:
+            block = self._gather(merged(block, pairs or {}), layer.params, self.precision.compute)
+            context = contexts.of(block, layer.config, number, self.precision.compute, store, past)
+            y, routing = block(x, context)
+            if type(block).__call__ is not Block.__call__:  # The stock block shows each of its branches.
+                y = self.watch(y, "output", number)
+            report = _report_of(context, routing, traces[index] if traces else None)
+            return y.astype(x.dtype), context.shared_values.written, report, context.memory.kept
+
+        # A layer that reports to the host is not recomputed, not even in part, unless the run asks for that.
+        reports_to_host = self.watch is not unwatched or (bool(traces) and traces[index].calls_the_host)
+        if not (self._unrolls or (reports_to_host and self.recompute == "none")):
+            # Unless a layer has a loop to itself, XLA would move its recomputation earlier, and keep the results.
+            needs_barrier = len(numbers) == 1 or numbers.step > 1
+            call = jax.checkpoint(call, prevent_cse=needs_barrier, policy=policy_for(self.recompute))
+        x, written, report, kept = call(*carry, block)
+        return (x, with_written(carry[1], written, number)), report, kept
+
+    def head(self, head: Any, contexts: Contexts, carry: Carry, past: Kept | None = None) -> tuple[Logits, Context]:
+        settings, (x, store) = self.parts.settings_of_ends, carry
+        context = contexts.of(head, settings, self.config.num_layers, self.precision.output, store, past)
+        return head(x, context), context
+
+    def embedding_of(self, weights: Weights) -> Any:
+        """The table is gathered in float32, since a row's gradient is a sum over many tokens."""
+        return self._gather(self.parts.ends_with(weights)[0], self.parts.embedding, "float32")
+
+    def head_of(self, weights: Weights) -> Any:
+        return self._gather(self.parts.ends_with(weights)[1], self.parts.head, self.precision.output)
 
     @property
     def _own_traces(self) -> list[Trace]:
         """A stock model holds no surprises, so it is not traced."""
         return self.parts.traces if self.config.has_own_block else []
 
-    def _run(self, weights: Weights, place: Place, past: Past, store: Store, wanted: Wanted) -> Result:
-        parts, precision = self.parts, self.precision
-        contexts = Contexts(place, [layer.config for layer in self.stacks.layers], self.kernels, wanted, self.watch)
-        embedding, head = parts.ends_with(weights)
-        settings, after_layers = parts.settings_of_ends, self.config.num_layers
+    @property
+    def _unrolls(self) -> bool:
+        """On a CPU, copying activations in and out of a loop's stack costs more than compiling a few layers."""
+        return self.platform == "cpu" and self.config.num_layers <= _MOST_LAYERS_UNROLLED and self.recompute == "none"
 
-        # The table is gathered in float32, since a row's gradient is a sum over many tokens.
-        embedding = self._gather(embedding, parts.embedding, "float32")
-        first = contexts.of(embedding, settings, after_layers, precision.compute, store, past.embedding)
-        x = self.watch(embedding(first).astype(precision.compute), "embedding")
-        x = dropout(x, place.random_keys, self.config.dropout, "embedding")
-        store = with_written(store, first.shared_values.written, None)
+    def _run(self, weights: Weights, contexts: Contexts, store: Store) -> Result:
+        def visit(carry: Carry, block: Any, index: int, number: Any, pairs: Any) -> tuple[Carry, Report | None]:
+            return self.layer(contexts, carry, block, index, number, pairs)[:2]
 
-        x, store, reports, kept = self._run_layers(x, store, weights, contexts, past.layers)
-
-        head = self._gather(head, parts.head, precision.output)
-        last = contexts.of(head, settings, after_layers, precision.output, store, past.head)
-        logits = head(x, last)
+        embedding, place = self.embedding_of(weights), contexts.place
+        pairs = [self.stacks.named_rows_of(group, "blocks", weights.adapter) for group in self.stacks.groups]
+        carry, first = self.embed(embedding, contexts, store)
+        carry, reports = self.stacks.run(visit, carry, weights.blocks, pairs, unroll=self._unrolls)
+        logits, last = self.head(head := self.head_of(weights), contexts, carry)
         for end, trace in itertools.zip_longest((first, last), self._own_traces[-2:]):
             reports.append(jax.tree.map(lambda value: value[None], _report_of(end, None, trace)))
-        if place.targets and parts.predictors:
-            hidden = head.norm(x, settings) if head.norm else x
+        if place.targets and self.parts.predictors:
+            hidden = head.norm(carry[0], last.config) if head.norm else carry[0]
             reports += self._run_predictors(hidden, weights, embedding, head, place)
-        return Result(logits, reports if place.targets else [], Past(first.memory.kept, kept, last.memory.kept))
-
-    def _run_layers(
-        self, x: Hidden, store: Store, weights: Weights, contexts: Contexts, past: list[Kept] | None
-    ) -> tuple[Hidden, Store, list[Any], list[Kept]]:
-        # On a CPU, copying activations in and out of a loop's stack costs more than compiling a few layers.
-        unroll = self.platform == "cpu" and self.config.num_layers <= _MOST_LAYERS_UNROLLED and self.recompute == "none"
-
-        def visit(carry: tuple[Hidden, Store], block: Any, index: int, number: Any, extra: Any) -> Any:
-            (layer, numbers, _), traces = self.stacks.groups[index], self._own_traces
-            kept, pairs = extra
-
-            def call(x: Hidden, store: Store, block: Any) -> Any:
-                block = self._gather(merged(block, pairs), layer.params, self.precision.compute)
-                context = contexts.of(block, layer.config, number, self.precision.compute, store, kept)
-                y, routing = block(x, context)
-                if type(block).__call__ is not Block.__call__:  # The stock block shows each of its branches.
-                    y = self.watch(y, "output", number)
-                report = _report_of(context, routing, traces[index] if traces else None)
-                return y.astype(x.dtype), context.shared_values.written, report, context.memory.kept
-
-            # A layer that reports to the host is not recomputed, not even in part, unless the run asks for that.
-            reports_to_host = self.watch is not unwatched or (bool(traces) and traces[index].calls_the_host)
-            if not (unroll or (reports_to_host and self.recompute == "none")):
-                # Unless a layer has a loop to itself, XLA would move its recomputation earlier, and keep the results.
-                needs_barrier = len(numbers) == 1 or numbers.step > 1
-                call = jax.checkpoint(call, prevent_cse=needs_barrier, policy=policy_for(self.recompute))
-            x, written, report, kept = call(*carry, block)
-            return (x, with_written(carry[1], written, number)), (report, kept)
-
-        extras = [
-            (past[index] if past else None, self.stacks.named_rows_of(group, "blocks", weights.adapter))
-            for index, group in enumerate(self.stacks.groups)
-        ]
-        (x, store), outputs = self.stacks.run(visit, (x, store), weights.blocks, extras, unroll=unroll)
-        return x, store, [report for report, _ in outputs], [kept for _, kept in outputs]
+        return Result(logits, reports if place.targets else [])
 
     def _run_predictors(self, hidden: Hidden, weights: Weights, embedding: Any, head: Any, place: Place) -> list[Any]:
         """Return each predictor's report, which has its loss."""

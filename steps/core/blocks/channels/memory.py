@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 from infra import InputError
 from steps.core.blocks.channels.nesting import Level, why_not_inside
 from steps.core.blocks.place import Place
-from steps.core.kernels.cached_attention import Cached, cached_attention
+from steps.core.kernels.cached_attention import cached_attention
 
 ATTENTION = ""  # The name under which keys and values are kept.
 
@@ -19,10 +19,7 @@ Kept = dict[tuple[str, int], PyTree]  # By name, and by the order of the calls w
 
 
 class Memory:
-    """Outside a generation it keeps nothing. In one, `past` is None for a pass that only finds the shapes.
-
-    Of keys and values, `past` has all so far, and `kept` only those of this pass. `absorbed` joins the two.
-    """
+    """Outside a generation it keeps nothing. In one, `past` is None for a pass that only finds the shapes."""
 
     def __init__(self, place: Place, past: Kept | None) -> None:
         self.kept: Kept = {}
@@ -46,9 +43,13 @@ class Memory:
         self._remembered[name] += 1
 
     def attend(self, query: Array, key: Array, value: Array, *, window: int | None, cap: float | None) -> Array:
-        new = key.transpose(0, 2, 3, 1), value.swapaxes(1, 2)
-        self.remember(ATTENTION, new)
-        return cached_attention(query, new, self._take(ATTENTION), self._place.positions, window, cap)
+        keys, values, positions = key.transpose(0, 2, 3, 1), value.swapaxes(1, 2), self._place.positions
+        if past := self._take(ATTENTION):
+            rows = jnp.arange(len(key))[:, None]
+            keys = past[0].at[rows, :, :, positions].set(key, mode="drop")
+            values = past[1].at[rows, :, positions].set(value, mode="drop")
+        self.remember(ATTENTION, (keys, values))
+        return cached_attention(query, keys, values, positions, window, cap)
 
     def _take(self, name: str) -> Any:
         self._recalled[name] += 1
@@ -56,38 +57,24 @@ class Memory:
 
 
 def blank_for(kept: Kept, rows: int, length: int) -> Kept:
-    """Return the shapes that hold texts of `length` tokens. The first axes of `kept` are device, layer and row."""
+    """Return the shapes that hold texts of `length` tokens. The first two axes of `kept` are the device and the row."""
 
-    def shape_for(name: str, value: PyTree) -> PyTree:
-        if name == ATTENTION:
-            keys, values = value
-            value = (
-                keys.update(shape=(*keys.shape[:5], length)),
-                values.update(shape=(*values.shape[:4], length, values.shape[5])),
-            )
-        return jax.tree.map(
-            lambda each: jax.ShapeDtypeStruct((*each.shape[:2], rows, *each.shape[3:]), each.dtype), value
-        )
+    def shape_for(like: Any, axis_of_tokens: int | None = None) -> jax.ShapeDtypeStruct:
+        sizes = {1: rows, axis_of_tokens: length}
+        return jax.ShapeDtypeStruct([sizes.get(axis, size) for axis, size in enumerate(like.shape)], like.dtype)
 
-    return {key: shape_for(key[0], value) for key, value in kept.items()}
+    return {
+        key: (shape_for(value[0], 4), shape_for(value[1], 3)) if key[0] == ATTENTION else jax.tree.map(shape_for, value)
+        for key, value in kept.items()
+    }
 
 
-def absorbed(past: Kept, kept: Kept, seen: Array, counts: Array) -> Kept:
-    """Return the past after a pass in which each row had `counts` real tokens. The first axes are layer and row."""
-
-    def appended(old: Cached, new: Cached) -> Cached:
-        (keys, values), offsets = old, jnp.arange(new[1].shape[3])[None]
-        places = jnp.where(offsets < counts[:, None], seen[:, None] + offsets, values.shape[3])
-        rows = jnp.arange(len(seen))[:, None]
-        return (
-            keys.at[:, rows, :, :, places].set(new[0].transpose(1, 4, 0, 2, 3), mode="drop"),
-            values.at[:, rows, :, places].set(new[1].transpose(1, 3, 0, 2, 4), mode="drop"),
-        )
-
-    def replaced(old: PyTree, new: PyTree) -> PyTree:
-        return jax.tree.map(jax.vmap(partial(_by_row, counts == 0)), old, new)
-
-    return {key: (appended if key[0] == ATTENTION else replaced)(past[key], kept[key]) for key in past}
+def only_for(is_active: Array, past: Kept, kept: Kept) -> Kept:
+    """Leave the other rows as they were. Their keys and values need no care, since later tokens replace them."""
+    return {
+        key: new if key[0] == ATTENTION else jax.tree.map(partial(_by_row, ~is_active), past[key], new)
+        for key, new in kept.items()
+    }
 
 
 def _by_row(takes_first: Array, first: Array, second: Array) -> Array:
