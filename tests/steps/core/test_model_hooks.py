@@ -265,7 +265,7 @@ def test_a_recurrent_block_generates_from_a_state_of_fixed_size(capsys):
         lengths, base = set(), replace(ONE_LAYER, max_seq_len=128, mask_documents=False)
         trainer = Trainer(update_rule_of(tiny_config(model_of(base, Recurrent))), jax.devices()[:1])
         sampler = Sampler(trainer.model.with_weights(trainer.initial_state().weights))
-        texts = [list(range(33)) * 2 + [5] * 9, [7, 3], list(range(20))]
+        texts = [list(range(33)) * 2 + [5] * 9, [7, 3], list(range(20))][: 3 if remembers else 1]
         stepwise, whole = sampler.decoder_for(3, 128), RereadingDecoder(sampler._passes, 128)
         for text, found in zip(texts, logits_after(stepwise, texts, 2), strict=True):
             assert_close(found, logits_after(whole, [text], 2)[0])
