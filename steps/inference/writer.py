@@ -68,6 +68,11 @@ class Writer:
         """Return one text for each prompt. Pass the same `keys` to calls that are parts of one job."""
         from steps.core.inference.sampling import Request
 
+        if (largest := max(sampling.stop_tokens, default=0)) >= sampler.vocab_size:
+            raise InputError(
+                f"stop_tokens has {largest:,}, and the model's ids end at {sampler.vocab_size - 1:,}; "
+                "give ids of its own tokenizer, or texts as stop="
+            )
         keys, stop_tokens = keys or Keys(sampling.seed), {*sampling.stop_tokens, *self._stop_ids}
         replies = {tuple(prompt.ids) for prompt in prompts if prompt.is_chat}
 

@@ -52,7 +52,7 @@ class Sampler:
 
     def __init__(self, model: ShardedModel) -> None:
         self._model, self._passes = model, Passes(model)
-        self.context_length = model.config.max_seq_len
+        self.context_length, self.vocab_size = model.config.max_seq_len, model.config.vocab_size
         self._replicated = jax.jit(lambda values: values, out_shardings=model.replicated)
         self._remembers_enough: dict[int, bool] = {}
 
@@ -175,8 +175,8 @@ class Sampler:
 
     def _why_memory_fails(self, length: int) -> str | None:
         """A user's own part may mix tokens in a way that it does not remember, or mix rows, so both ways are tried."""
-        shards, vocab_size = self._model.shape.batch_shards, self._model.config.vocab_size
-        ids, other = np.random.default_rng(0).integers(0, vocab_size, (2, length)).tolist()
+        shards = self._model.shape.batch_shards
+        ids, other = np.random.default_rng(0).integers(0, self.vocab_size, (2, length)).tolist()
         first, whole = max(length - 3, 1), RereadingDecoder(self._passes, length)
 
         def first_row(decoder: Decoder, texts: list[list[int]]) -> np.ndarray:

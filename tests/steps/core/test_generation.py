@@ -86,6 +86,7 @@ def test_open_questions_are_scored_by_the_samples_that_generate_gives(model, tmp
         (["a" * 99], {}, "the context 64"),
         ("a", {"top_p": 2}, "top_p"),
         ("a", {"stop": ""}, "none of them empty"),
+        ("a", {"stop_tokens": [3, 50256]}, "stop_tokens has 50,256"),
         ("a", {"topk": 2}, "did you mean 'top_k'"),
     ],
 )

@@ -195,6 +195,17 @@ def test_dpo_begins_at_ln_2_and_a_resume_on_a_mesh_keeps_its_reference(folders, 
     assert whole.result["training"]["flops"] == 4 * model.flops_per_token * 5 * 8 * 24
 
 
+@pytest.mark.slow
+def test_distillation_resumes_on_another_mesh_with_the_same_teacher(folders, tmp_path):
+    config = config_for(Distillation(teacher=folders.teacher), folders, steps=4)
+    whole, resumed = Runner(config, tmp_path / "whole"), Runner(config, tmp_path / "resumed")
+    assert whole.run(mesh=MeshConfig(data=8)) == "success"
+    assert resumed.run(stop_after=1, mesh=MeshConfig(data=8)) == "stopped"
+    assert resumed.run(**MESH) == "success"
+    assert resumed.seen == [3, 4]
+    assert_close(losses(resumed.folder), losses(whole.folder), 2e-5)
+
+
 @pytest.mark.parametrize("too_long", ["cut", "drop"])
 def test_no_side_of_a_pair_is_left_without_a_reply_and_the_plan_counts_alike(too_long, tmp_path):
     lengths = np.random.default_rng(0).integers(2, 30, 400)
