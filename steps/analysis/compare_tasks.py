@@ -4,7 +4,7 @@ import json
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from executor import ExecutorStep, IdentityConfig, InputError, runtime_field, this_output_path
 from infra.storage import store_for
@@ -23,6 +23,11 @@ FORMAT = 1
 Arms = dict[str, list[TaskScores]]  # One task's scores by label, with an entry for each seed.
 
 
+class Stage(NamedTuple):
+    name: str
+    flops: int
+
+
 @dataclass(frozen=True)
 class CompareTasksConfig(IdentityConfig):
     scores: Mapping[str, list[Any]]
@@ -36,15 +41,32 @@ def compare_tasks_step(name: str, groups: dict[str, list[ExecutorStep]], options
     for other in others:
         if other.config.tasks.keys() != first.config.tasks.keys():
             raise InputError(f"{first.name} and {other.name} score different tasks; give them the same ones")
-    runs, flops = [], {label: list[int]() for label in groups}
+    runs, stages = [], {label: list[list[Stage]]() for label in groups}
     for label, group in groups.items():
         for config in (step.config for step in group if step.config.scoring.model.is_of_step):
             runs.append(config.model)
-            training = config_of(config.model, "compare_step")
-            flops[label].append(training.spent_by(config.at or training.steps)[1])
+            stages[label].append(_stages_of(config.model, config.at))
+    # Pre-training that all models share would hide how unequal their fine-tuning is, so it is left out.
+    earlier = [set(each[1:]) for group in stages.values() for each in group]
+    shared = set.intersection(*earlier) if earlier else set()
+    flops = {
+        label: [each[0].flops + sum(stage.flops for stage in each[1:] if stage not in shared) for each in group]
+        for label, group in stages.items()
+    }
     # Version 1 took a higher value of a harness's metric for the better one, unless it knew the metric's name.
     version = 2 if any(isinstance(task, HarnessTask) for task in first.config.tasks.values()) else 1
     return shipped_step(name, _compare, CompareTasksConfig(groups, runs, flops), options, version=version)
+
+
+def _stages_of(run: Any, at: int | None) -> list[Stage]:
+    """Return the run, and then the earlier runs whose weights it carries on without counting their FLOPs."""
+    config = config_of(run, "compare_step")
+    stages = [Stage(run.name, config.spent_by(at or config.steps)[1])]
+    while branch := config.branch:
+        config = config_of(branch.run, "compare_step")
+        if branch.weights_only:
+            stages.append(Stage(branch.run.name, config.spent_by(branch.step)[1]))
+    return stages
 
 
 def _compare(config: CompareTasksConfig) -> None:

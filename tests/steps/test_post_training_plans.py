@@ -33,6 +33,20 @@ def tuned(name="tuned", **changes):
     return branch_step(name, BASE, PAIRS | changes, weights_only=True)
 
 
+def test_a_comparison_of_tasks_counts_the_earlier_stages_that_not_all_models_share():
+    def flops(**runs):
+        task = {"task": steps.Task(SOURCE)}
+        scores = {label: steps.task_step(f"scores/{label}", run, task) for label, run in runs.items()}
+        spent = steps.compare_step("compare", scores).config.flops
+        return [each / TEXT.spent_by(1)[1] for (each,) in spent.values()]
+
+    short, long = (branch_step(f"tuned-{n}", BASE, {"steps": n}, weights_only=True) for n in (4, 6))
+    again = branch_step("again", short, {"steps": 2}, weights_only=True)
+    assert flops(short=short, long=long) == [4, 6]
+    assert flops(base=BASE, short=short) == [10, 14]
+    assert flops(short=short, longer=branch_step("longer", again, {"steps": 3}, at=2)) == [4, 7]
+
+
 def test_the_flops_include_the_teacher_also_within_a_budget():
     teacher = train_step("teacher", replace(TEXT, model=replace(MOE, multi_token=MultiToken())))
     config = replace(TEXT, objective=Distillation(teacher=teacher))
