@@ -1,8 +1,8 @@
 """How tokens are drawn from a model, and when a text ends."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 from infra import IdentityConfig, InputError
 from infra.errors import require_int, require_number
@@ -53,3 +53,17 @@ class Sampling(IdentityConfig):
             stop=tuple(sorted(set(stop))),
             stop_tokens=tuple(sorted(set(self.stop_tokens))),
         )
+
+
+SAMPLING_OPTIONS = tuple(field.name for field in fields(Sampling))
+
+
+def take_sampling(options: dict[str, Any]) -> Sampling:
+    """Remove the options of `Sampling` from those of a step, and return them checked."""
+    return Sampling(**{name: options.pop(name) for name in SAMPLING_OPTIONS if name in options}).checked()
+
+
+def check_sample_count(samples: int, sampling: Sampling) -> None:
+    require_int("samples", samples)
+    if samples > 1 and not sampling.temperature:
+        raise InputError(f"at a temperature of 0, all {samples} samples would be the same; set temperature")

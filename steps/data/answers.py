@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from executor import InputError, recorded_field
 from infra.errors import require_int
-from steps.config.sampling import Sampling
+from steps.config.sampling import Sampling, check_sample_count
 
 _MARK = "####"  # GSM8K puts this before a final answer.
 # A dash after a digit or a bracket is a subtraction or a range, and no sign.
@@ -49,9 +49,7 @@ class Answers(Sampling):
 
     def checked(self) -> Self:
         sampling = super().checked()
-        require_int("samples", self.samples)
-        if self.samples > 1 and not self.temperature:
-            raise InputError(f"at a temperature of 0, all {self.samples} samples would be the same; set temperature")
+        check_sample_count(self.samples, sampling)
         pass_at: Any = self.pass_at if isinstance(self.pass_at, list | tuple) else [self.pass_at]
         for k in pass_at:
             require_int("each of pass_at", k)

@@ -4,7 +4,7 @@ import gzip
 import itertools
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from infra.errors import require_int, require_type
 from infra.storage import store_for
 from infra.units import plural
 from steps.config.mesh import MeshConfig
-from steps.config.sampling import Sampling
+from steps.config.sampling import SAMPLING_OPTIONS, Sampling, check_sample_count, take_sampling
 from steps.data.record_parts import Parts, as_line, part_name, write_dataset_card
 from steps.data.sources import hub
 from steps.data.sources.documents import Documents, check_source
@@ -93,14 +93,11 @@ def generate_step(
     and goes on at the start when the source ends. `options` may hold those of `Sampling`, such as `tokens` and
     `temperature`. The model and the other arguments are as for `task_step`.
     """
-    names = [field.name for field in fields(Sampling)]
-    if unknown := next((option for option in options if option not in (*names, *OPTIONS)), None):
-        raise InputError(f"{name!r} takes no option {unknown}=; use one of {', '.join([*names, *OPTIONS])}")
-    given = {each: options.pop(each) for each in names if each in options}
-    sampling = Sampling(**given).checked()
-    require_int("samples", samples)
-    if samples > 1 and not sampling.temperature:
-        raise InputError(f"at a temperature of 0, all {samples} samples would be the same; set temperature")
+    names = [*SAMPLING_OPTIONS, *OPTIONS]
+    if unknown := next((option for option in options if option not in names), None):
+        raise InputError(f"{name!r} takes no option {unknown}=; use one of {', '.join(names)}")
+    sampling = take_sampling(options)
+    check_sample_count(samples, sampling)
     require_type("chat", chat, bool)
     require_int("first_prompt", first_prompt, minimum=0)
     require_int("max_prompts", 1 if max_prompts is None else max_prompts)

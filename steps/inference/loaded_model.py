@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from typing import Any
 
 from executor import ExecutorStep, InputError
@@ -11,7 +10,7 @@ from executor.graph import Graph, Node
 from executor.planning.plan import Plan
 from executor.planning.selection import Selection
 from infra.errors import require_choice, require_type
-from steps.config.sampling import Sampling
+from steps.config.sampling import SAMPLING_OPTIONS, Sampling
 from steps.data.tasks import Task
 from steps.inference.model_runner import ModelRunner, find_model, items_of
 from steps.inference.writer import Prompt, as_prompt
@@ -81,7 +80,7 @@ class LoadedModel:
 
     def _write(self, given: Any, is_one: bool, chat: bool, options: dict[str, Any]) -> str | list[str]:
         for name in options:
-            require_choice("an option of sampling", name, [field.name for field in fields(Sampling)])
+            require_choice("an option of sampling", name, SAMPLING_OPTIONS)
         if not is_one and (isinstance(given, Mapping | bytes) or not isinstance(given, Iterable)):
             raise InputError(f"generate takes a prompt or a list of prompts, not {given!r:.80}")
         prompts = [as_prompt(each, chat=chat) for each in ([given] if is_one else given)]

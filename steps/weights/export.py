@@ -43,9 +43,8 @@ class ExportConfig(IdentityConfig):
     format: str
     output_path: str = runtime_field(default=this_output_path())
     model: RunModel = runtime_field(default=RunModel())
-    base: Mapping[str, str] = runtime_field(
-        default_factory=dict, metadata={ADDED: {}}
-    )  # Its name on the hub, for peft.
+    # For peft, the name on the hub of the adapter's base.
+    base: Mapping[str, str] = runtime_field(default_factory=dict, metadata={ADDED: {}})
 
     def reads_checkpoints_of(self) -> list[str]:
         return [self.run]

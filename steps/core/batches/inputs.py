@@ -8,9 +8,8 @@ import numpy as np
 # In `Batch.segments`, a row's conversations are numbered from the first of these, and what follows them has the second.
 FIRST_CONVERSATION = 2**29
 PADDING = 2**30
-REJECTED = (
-    "rejected"  # The extra of pairs. It marks the targets of rejected replies, as `scored` marks the chosen ones.
-)
+# The extra of pairs. It marks the targets of rejected replies, as `scored` marks the chosen ones.
+REJECTED = "rejected"
 
 
 class Batch(NamedTuple):

@@ -62,10 +62,8 @@ class TrainingData:
         """
         spans = [range(self._read_by(step - 1), self._read_by(step)) for step in steps]
         windows = [self._window(span[row % len(span)]) for span in spans for row in rows]
-        batch, is_unused = (
-            read_batch(windows, self._windowing, self._kind),
-            [row >= len(span) for span in spans for row in rows],
-        )
+        batch = read_batch(windows, self._windowing, self._kind)
+        is_unused = [row >= len(span) for span in spans for row in rows]
         batch.scored[is_unused] = 0
         if self._kind == "pairs":
             batch.extras[REJECTED][is_unused] = 0
@@ -129,18 +127,20 @@ def read_batch(windows: Sequence[Window], windowing: Windowing, kind: str = "tex
     batch = to_batch(rows, windowing.seq_len, [window[0].vocabulary.separator if window else -1 for window in windows])
     # A cache's first sequence has no overlap, so all of it is scored.
     batch.scored[[bool(window and window[1]) for window in windows], : windowing.overlap] = 0
-    extras = {name: np.zeros_like(batch.scored) for name in (REJECTED, *SAMPLE_VALUES)}
+    extras = {name: np.zeros_like(batch.scored) for name in EXTRAS[kind]}
     for row, window in enumerate(windows):
         if window and (cache := window[0]).conversations:
             _mark_conversations(batch, row, cache.conversations, ranges := _ranges(*window, windowing))
             if cache.holds == "pairs":
-                extras[REJECTED][row] = batch.scored[row] * (batch.segments[row] % 2)
-                batch.scored[row] -= extras[REJECTED][row]
+                rejected = batch.scored[row] * (batch.segments[row] % 2)
+                batch.scored[row] -= rejected
+                if kind == "pairs":
+                    extras[REJECTED][row] = rejected
             if kind == "samples":
                 of_targets = np.concatenate([cache.read_values(start, end) for start, end in ranges])[1:]
                 for name, values in zip(SAMPLE_VALUES, of_targets.T, strict=True):
                     extras[name][row, : len(values)] = values
-    return batch._replace(extras={name: extras[name] for name in EXTRAS[kind]} or None)
+    return batch._replace(extras=extras or None)
 
 
 def _ranges(cache: TokenCache, number: int, windowing: Windowing) -> list[tuple[int, int]]:

@@ -13,7 +13,7 @@ from steps.config.model.structure import differences_in_structure
 from steps.config.objectives import Advantages, Objective
 from steps.config.optimizer import OptimizerConfig, rules_of
 from steps.config.optimizer_settings import in_steps
-from steps.config.sampling import Sampling
+from steps.config.sampling import SAMPLING_OPTIONS, take_sampling
 from steps.data.sources.step_files import COUNTS_FILE
 from steps.data.tokens.samples import Samples
 from steps.data.tokens.tokenize import tokenize_step
@@ -86,12 +86,11 @@ def reward_rounds(
     require_int("rounds", rounds)
     require_int("samples, which are compared with each other,", samples, minimum=2)
     require_int("prompts_per_round", 1 if prompts_per_round is None else prompts_per_round)
-    sampling_names = [field.name for field in fields(Sampling)]
     for option in options:
         require_choice(
-            "an option of reward_rounds", option, [*sampling_names, *set(OPTIONS) - {"override_output_path"}]
+            "an option of reward_rounds", option, [*SAMPLING_OPTIONS, *set(OPTIONS) - {"override_output_path"}]
         )
-    sampling = Sampling(**{key: options.pop(key) for key in sampling_names if key in options}).checked()
+    sampling = take_sampling(options)
     config = _of_one_round(plain_config(config, "reward_rounds"))
     config = replace(config, resources=options.pop("resources", None) or config.resources)
     if (first := model_source(start).config) and (differing := differences_in_structure(config.model, first.model)):
