@@ -18,7 +18,7 @@ from steps.config.model.positions import LinearScaling, Llama3Scaling, RelativeP
 from steps.config.model.settings import ModelConfig
 from steps.config.objectives import Advantages, Distillation, Dpo, Objective
 from steps.config.optimizer import AdamConfig, MuonConfig, OptimizerConfig, WeightDecayRamp
-from steps.config.optimizer_settings import Ramp, WeightGroup
+from steps.config.optimizer_settings import Ramp, SkipOutliers, WeightGroup
 from steps.config.sampling import Sampling
 from steps.config.tracker_protocol import TrackedRun
 from steps.data.answers import Answers
@@ -97,6 +97,7 @@ __all__ = [
     "Samples",
     "Sampling",
     "ScalingRules",
+    "SkipOutliers",
     "Source",
     "Task",
     "TensorBoardConfig",

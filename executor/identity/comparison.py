@@ -14,6 +14,11 @@ def same_identity(one: Any, other: Any) -> bool:
     return one is other or _identity(VersionedValue(one)) == _identity(VersionedValue(other))
 
 
+def same_path(one: Any, other: Any) -> bool:
+    """Like `same_identity`, for two configs. Their recorded and runtime fields are left out."""
+    return _identity(one) == _identity(other)
+
+
 def identity_digest(steps: Iterable[ExecutorStep]) -> str:
     """Hash all that would enter the paths of these steps, which need not be part of any graph."""
     digests: dict[ExecutorStep, str] = {}

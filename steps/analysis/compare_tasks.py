@@ -63,9 +63,9 @@ def _stages_of(run: Any, at: int | None) -> list[Stage]:
     config = config_of(run, "compare_step")
     stages = [Stage(run.name, config.spent_by(at or config.steps)[1])]
     while branch := config.branch:
-        config = config_of(branch.run, "compare_step")
+        config = config_of(branch.parent_step, "compare_step")
         if branch.weights_only:
-            stages.append(Stage(branch.run.name, config.spent_by(branch.step)[1]))
+            stages.append(Stage(branch.parent_step.name, config.spent_by(branch.step)[1]))
     return stages
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from infra import IdentityConfig, runtime_field
+from infra import IdentityConfig, added_field, runtime_field
 from infra.fields import ADDED
 
 
@@ -18,9 +18,10 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class Branch(IdentityConfig):
-    run: Any
+    run: Any  # A step, or `step.nonblocking()`.
     step: int
     weights_only: bool
+    skip: tuple[int, ...] = added_field(())  # Later steps on which nothing is trained, in order.
 
     # `train_step` derives these fields from the parent's config and the branch's.
     parts: tuple[str, ...] = runtime_field(default=())  # The inherited parts of the state, besides the weights.
@@ -31,3 +32,13 @@ class Branch(IdentityConfig):
     read_before: tuple[tuple[str, int | None], ...] = runtime_field(default=())
     # The parent's origin, if the branch has an adapter or an objective that needs it.
     origin: Origin | None = runtime_field(default=None, metadata={ADDED: None})
+    # Whether it goes on with batches and a loss like its parent's, so that a jump where it starts is a spike.
+    has_same_data: bool = runtime_field(default=False, metadata={ADDED: False})
+    waits: bool = runtime_field(default=True, metadata={ADDED: True})  # Whether its parent must finish first.
+    # The parent's config, if it may have kept no checkpoint at `step`. None of its inputs is run or waited for.
+    parent: Any = runtime_field(default=None, metadata={ADDED: None})
+
+    @property
+    def parent_step(self) -> Any:
+        """The step that `run` stands for, in a config whose markers are not yet resolved."""
+        return getattr(self.run, "step", self.run)

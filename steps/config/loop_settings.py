@@ -5,6 +5,7 @@ from typing import Any
 
 from infra import IdentityConfig, InputError, added_field, runtime_field
 from infra.errors import require_int, require_number, require_type
+from infra.fields import ADDED
 from steps.config.mesh import MeshConfig
 
 
@@ -46,9 +47,15 @@ class TrainerConfig(IdentityConfig):
     remat: bool | str | None = runtime_field(default=None)
     # The number of steps in one call to the devices. Raise it if steps are so short that devices wait for the host.
     steps_per_dispatch: int = runtime_field(default=1)
+    # How many steps lie between two rows with the statistics of each layer. True is 20, or a thousandth of the run if
+    # that is more. With False, the layers are not measured at all.
+    layer_statistics: bool | int = runtime_field(default=True, metadata={ADDED: True})
     # The first and the last step to trace. The trace is written to profile/.
     profile_steps: tuple[int, int] | None = runtime_field(default=None)
     compile_cache: Any = runtime_field(default=None)  # The folder or URL of JAX's compilation cache.
+
+    def steps_per_measurement(self, steps: int) -> int | None:
+        return max(20, steps // 1000) if self.layer_statistics is True else self.layer_statistics or None
 
     def check_config(self) -> None:
         require_number("z_loss_weight", self.z_loss_weight)
@@ -58,8 +65,10 @@ class TrainerConfig(IdentityConfig):
         require_int("log_every", self.log_every)
         require_int("steps_per_dispatch", self.steps_per_dispatch)
         _require_optional_ints(self, "micro_batch_size")
+        if not isinstance(self.layer_statistics, bool):
+            require_int("layer_statistics, unless it is True or False,", self.layer_statistics)
         if (span := self.profile_steps) is not None and not (
-            isinstance(span, tuple | list) and len(span) == 2 and 0 < span[0] <= span[1]
+            isinstance(span, tuple | list) and [*map(type, span)] == [int, int] and 0 < span[0] <= span[1]
         ):
             raise InputError(f"profile_steps must be a first and a last step, such as (10, 12), not {span!r}")
         if not (self.remat in (None, "selective") or isinstance(self.remat, bool)):

@@ -200,6 +200,10 @@ class Advantages(Objective):
         require_number("clip_above", self.clip if self.clip_above is None else self.clip_above, low=1e-6)
 
 
+def applies_dropout(objective: Objective | None) -> bool:
+    return objective is None or objective.has_dropout
+
+
 def kind_read_by(objective: Objective | None) -> str:
     return objective.reads if objective else "text"
 

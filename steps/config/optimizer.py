@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 from infra import IdentityConfig, InputError, added_field
 from infra.errors import require_choice, require_int, require_number, require_type
 from steps.config.megatron_schedule import CURVES, MegatronSchedule
-from steps.config.optimizer_settings import OTHERS, Ramp, WeightGroup, in_steps, require_length
+from steps.config.optimizer_settings import OTHERS, Ramp, SkipOutliers, WeightGroup, in_steps, require_length
 
 if TYPE_CHECKING:
     import optax
 
 _DECAYS = {"constant": lambda _: 1.0, **CURVES}
-_OF_THE_WHOLE_RUN = "learning_rate lr_schedule warmup decay min_lr_ratio schedule halve_every max_grad_norm groups"
+_OF_THE_WHOLE_RUN = (
+    "learning_rate lr_schedule warmup decay min_lr_ratio schedule halve_every max_grad_norm groups skip_outliers"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,7 @@ class OptimizerConfig(IdentityConfig):
     weight_decay_ramp: WeightDecayRamp | None = added_field(None)
     groups: Mapping[str, WeightGroup] = added_field({})  # By a label of your choice. Other weights follow this config.
     ramps: Mapping[str, Ramp] = added_field({})  # By the name of a setting, such as "momentum" or "weight_decay".
+    skip_outliers: SkipOutliers | None = added_field(None)
 
     def build(self, learning_rate: Any, params: Any) -> "optax.GradientTransformation":
         """Return the optax transformation for one step at `learning_rate`.
@@ -105,6 +108,9 @@ class OptimizerConfig(IdentityConfig):
             require_int("halve_every", self.halve_every)
         if self.max_grad_norm is not None:
             require_number("max_grad_norm (None for no clipping)", self.max_grad_norm, low=1e-12)
+        if self.skip_outliers is not None:
+            require_type("skip_outliers", self.skip_outliers, SkipOutliers)
+            self.skip_outliers.check_config()
         require_length("warmup", self.warmup)
         require_length("decay", self.decay or 0)
         _check_ramps(self)

@@ -98,6 +98,23 @@ def require_length(name: str, length: Any) -> None:
         require_int(name, length, minimum=0)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SkipOutliers(IdentityConfig):
+    """Leave out the update of a step whose loss or gradient's norm is an outlier, by the rule of OLMo-core.
+
+    An outlier is not finite, or lies more than `sigmas` standard deviations above the mean of the `window` steps
+    before it. The latter is tested once half of the window is filled.
+    """
+
+    window: int = 128
+    sigmas: float = 6.0
+
+    def check_config(self) -> None:
+        require_int("the window of skip_outliers", self.window, minimum=8)
+        require_number("the window of skip_outliers", self.window, 8, 100_000)
+        require_number("the sigmas of skip_outliers", self.sigmas, low=1)
+
+
 def in_steps(length: int | float, total_steps: int) -> int:
     return int(length * total_steps + 1e-9) if isinstance(length, float) else length
 

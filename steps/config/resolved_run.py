@@ -58,6 +58,7 @@ class UpdateRule:
     objective: Objective | None = None  # Its frozen model may be a step or a path, which nothing here reads.
     frozen: FrozenModel | None = None
     adapter: Lora | None = None
+    measures_layers: bool = False
 
     @property
     def compares_with_base(self) -> bool:
@@ -102,6 +103,7 @@ class Start:
     may_drop_begin_token: bool
     origin: Origin
     frozen: str | None = None  # The folder of the objective's frozen model, unless that is the `origin`.
+    checkpoint: str | None = None  # For a replay: a checkpoint of the run that it repeats, which stands for all above.
 
     @property
     def folder(self) -> str | None:
@@ -113,8 +115,11 @@ class Timetable:
     """The steps at which the loop does anything besides training."""
 
     steps: int
+    last_step: int  # A replay ends before the run that it repeats.
+    skip: frozenset[int]
     steps_per_dispatch: int
     steps_per_eval: int
+    steps_per_measurement: int | None  # Of the layers.
     log_every: int
     decay_start: int
     checkpoints: CheckpointConfig
@@ -140,3 +145,4 @@ class ResolvedRun:
     may_cut: tuple[str, ...]  # The caches of conversations of which any share may be cut.
     resources: ResourceConfig
     compile_cache: str | None
+    parent: "ResolvedRun | None" = None  # For a branch that may have to replay a part of that run.

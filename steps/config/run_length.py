@@ -50,10 +50,11 @@ class RunLength:
     windowing: Windowing
     inherited: Inherited
     frozen_flops: int = 0  # What the frozen model of an objective adds for each token.
+    skip: tuple[int, ...] = ()  # The steps whose batches are passed over.
 
     @property
     def own_steps(self) -> int:
-        return self.steps - self.inherited.steps
+        return self.steps - self.inherited.steps - len(self.skip)
 
     @property
     def batch_tokens(self) -> int:
@@ -67,7 +68,8 @@ class RunLength:
 
     def spent_by(self, step: int, model: ModelConfig) -> tuple[int, int]:
         """Return the tokens and FLOPs spent up to `step`. Inherited steps count at the parent's batch size."""
-        own = self.sequences_between(self.inherited.steps, step) * self.windowing.seq_len
+        skipped = sum(self.sequences_between(each - 1, each) for each in self.skip if each <= step)
+        own = (self.sequences_between(self.inherited.steps, step) - skipped) * self.windowing.seq_len
         return self.inherited.tokens + own, self.inherited.flops + self.flops_for(own, model)
 
     def flops_for(self, tokens: int, model: ModelConfig) -> int:

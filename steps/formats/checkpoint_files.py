@@ -53,8 +53,8 @@ def is_kept_for_good(name: str) -> bool:
     return name.endswith("-kept")
 
 
-def seal(folder: str, attempt: int, metrics: bytes, drawn: dict[str, int], tallies: dict[str, Any]) -> None:
-    """Complete a checkpoint whose arrays are written: save the metrics, and then write `files.json`."""
+def seal(folder: str, attempt: int, metrics: bytes, notes: dict[str, Any]) -> None:
+    """Complete a checkpoint whose arrays are written: save the metrics, and then write `files.json`, with `notes`."""
     store, run = store_for(folder), _run_of(folder)
     store.write(f"{run}/saved_metrics/epoch-{attempt}", metrics)
     store.flush(run, [f"saved_metrics/epoch-{attempt}"])
@@ -64,11 +64,18 @@ def seal(folder: str, attempt: int, metrics: bytes, drawn: dict[str, int], talli
         "format": FORMAT,
         "sizes": sizes,
         "checksums": store.checksums(folder, sizes),
-        "drawn": drawn,
-        "tallies": tallies,
+        **notes,
         "metrics": {"bytes": len(metrics), "checksum": checksum(metrics)},
     }
     store.write(f"{folder}/files.json", json.dumps(listed | {"checksum": _checksum_of_listing(listed)}).encode())
+
+
+def sealed_checkpoints(run: str) -> list[str]:
+    """Name the complete checkpoints in the folder of a run that has not finished, oldest first."""
+    store = store_for(run)
+    names = filter(_NAME.fullmatch, store.children(f"{run}/checkpoints").folders)
+    sealed = [name for name in names if "files.json" in store.children(f"{run}/checkpoints/{name}").files]
+    return sorted(sealed, key=lambda name: [*map(int, re.findall(r"\d+", name))])
 
 
 def prune(run: str, attempt: int, kept: list[str]) -> None:

@@ -9,6 +9,8 @@ from infra.storage import store_for
 
 Row = dict[str, Any]
 
+LAYERS = "layer/"  # The statistics of the layers are named `layer/LAYER/NAME`. Only some rows have them.
+
 
 def metrics_url(run: str) -> str:
     return f"{run}/metrics.jsonl"

@@ -12,7 +12,7 @@ from infra import InputError
 from infra.errors import require_format
 from infra.storage import store_for
 from steps.config.run_length import TrainingSize
-from steps.formats.checkpoint_files import step_of
+from steps.formats.checkpoint_files import sealed_checkpoints, step_of
 from steps.formats.skipped_steps import SKIPPED, logged_too_many_skips
 from steps.formats.stored_adapter import StoredAdapter
 
@@ -37,7 +37,7 @@ class RunResult:
     folder: str
     outcome: Outcome
     step: int
-    metrics: dict[str, float | None]  # The last row of `metrics.jsonl`. A value that was not finite is None.
+    metrics: dict[str, float | None]  # The last row of `metrics.jsonl` but for its layers. What was not finite is None.
     size: TrainingSize
     seed: int
     held_out: HeldOutText
@@ -159,6 +159,13 @@ def read_result(folder: str) -> RunResult | None:
         )
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise InputError(f"{url} is damaged; restore it, or redo that run with --force") from None
+
+
+def kept_checkpoints(folder: str) -> dict[int, str]:
+    """Return the folder of each checkpoint of a run by its step, whether or not the run has finished."""
+    if result := read_result(folder):
+        return result.checkpoints
+    return {step_of(name): f"{folder}/checkpoints/{name}" for name in sealed_checkpoints(folder)}
 
 
 def require_result(folder: str) -> RunResult:

@@ -34,7 +34,7 @@ def job_of(rule: UpdateRule) -> Job:
         shape=Shape.of(rule.model),
         seq_len=rule.model.max_seq_len,
         global_batch=rule.length.batch_size,
-        steps=rule.length.own_steps,
+        steps=max(rule.length.own_steps, 1),
         compute_bytes=_BYTES_OF[rule.precision.compute],
         vocab_multiple=rule.layout.mesh.vocab_multiple,
         weight_bytes=_BYTES_OF[rule.precision.params],

@@ -70,6 +70,10 @@ class TrainConfig(IdentityConfig):
         return self.branch.step if self.branch and not self.branch.weights_only else 0
 
     @property
+    def skip(self) -> tuple[int, ...]:
+        return self.branch.skip if self.branch else ()
+
+    @property
     def trackers(self) -> list[Tracker]:
         given: Any = self.tracker
         return [*given] if isinstance(given, list | tuple) else [given] if given else []
@@ -121,6 +125,8 @@ class TrainConfig(IdentityConfig):
             raise InputError(
                 f"steps counts from the parent's start, so it must exceed {self.inherited_steps:,}, not {self.steps:,}"
             )
+        if self.skip and self.skip[-1] > self.steps:
+            raise InputError(f"the run ends at step {self.steps:,}, so it cannot skip {self.skip[-1]:,}; take that out")
         for tracker in self.trackers:
             if not hasattr(tracker, "track") or isinstance(tracker, type):
                 raise InputError(f"a tracker is a WandbConfig(...), a TensorBoardConfig() or the like, not {tracker!r}")
@@ -178,7 +184,9 @@ def length_of(config: TrainConfig) -> RunLength:
     )
     frozen = frozen_of(config)
     frozen_flops = replace(frozen.model, multi_token=None).flops_per_token if frozen else 0
-    return RunLength(config.steps, config.batch_size, config.batch_ramp, windowing, inherited, frozen_flops)
+    return RunLength(
+        config.steps, config.batch_size, config.batch_ramp, windowing, inherited, frozen_flops, config.skip
+    )
 
 
 def update_rule_of(config: TrainConfig) -> UpdateRule:
@@ -198,6 +206,7 @@ def update_rule_of(config: TrainConfig) -> UpdateRule:
         objective=config.objective,
         frozen=frozen_of(config),
         adapter=config.adapter,
+        measures_layers=bool(trainer.layer_statistics),
     )
 
 
@@ -219,8 +228,11 @@ def resolve(config: TrainConfig) -> ResolvedRun:
         start=Start(config.branch, config.initial_weights, config.data.drops_begin_token, origin_of(config), given),
         timetable=Timetable(
             steps=config.steps,
+            last_step=config.steps,
+            skip=frozenset(config.skip),
             steps_per_dispatch=trainer.steps_per_dispatch,
             steps_per_eval=evaluation.steps_per_eval,
+            steps_per_measurement=trainer.steps_per_measurement(config.steps),
             log_every=trainer.log_every,
             decay_start=config.optimizer.decay_start(config.steps),
             checkpoints=trainer.checkpoints,
@@ -230,4 +242,5 @@ def resolve(config: TrainConfig) -> ResolvedRun:
         may_cut=tuple(config.may_cut),
         resources=config.resources,
         compile_cache=trainer.compile_cache,
+        parent=resolve(branch.parent) if (branch := config.branch) and branch.parent else None,
     )

@@ -2,10 +2,13 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Iterator
+from typing import Any
 
-from executor import InputError
+from executor import ExecutorStep, InputError, InputName
 from executor.identity.comparison import same_identity
+from executor.step import substitute
 from infra.errors import require_int, require_type
 from steps.config.adapter import Lora
 from steps.config.branch import Branch
@@ -20,23 +23,23 @@ from steps.training.given_runs import config_of
 
 
 def fit_branch(branch: Branch, config: TrainConfig) -> Branch:
-    parent = config_of(branch.run, "a branch")
+    parent, name = config_of(branch.parent_step, "a branch"), branch.parent_step.name
     for each in (parent, config):
         require_type("model", each.model, ModelConfig)
         each.model.check_config()
     # RoPE has no weights, and a branch to a longer context changes it on purpose.
     changeable = "rope_theta", "rope_scaling", "local_rope_theta", *changeable_fields(config.model)
     if differing := differences_in_structure(config.model, parent.model, *changeable):
-        raise InputError(f"a branch has the model of its parent, {branch.run.name}; set {', '.join(differing)}")
+        raise InputError(f"a branch has the model of its parent, {name}; set {', '.join(differing)}")
     if declaring_methods(type(config.model)) != declaring_methods(type(parent.model)):
         raise InputError(
-            f"a branch has the block of its parent, {branch.run.name}; "
+            f"a branch has the block of its parent, {name}; "
             f"make its model a {type(parent.model).__name__}, not a {type(config.model).__name__}"
         )
     models = config.model, parent.model
     if models[0] != models[1] and len({own_measures(each).kinds for each in models}) > 1:
         raise InputError(
-            f"a branch has the block of its parent, {branch.run.name}, and its settings give another class or other "
+            f"a branch has the block of its parent, {name}, and its settings give another class or other "
             "weights; keep the parent's"
         )
     if config.initial_weights:
@@ -44,28 +47,50 @@ def fit_branch(branch: Branch, config: TrainConfig) -> Branch:
     if config.adapter is not None:
         require_type("adapter", config.adapter, Lora)
         config.adapter.check_config()
+    branch = dataclasses.replace(branch, waits=getattr(branch.run, "block_on_step", True))
+    branch = dataclasses.replace(branch, parent=_for_replay(branch, parent, config))
     if branch.weights_only:
         return branch
     if _kinds_of(config.optimizer) != _kinds_of(parent.optimizer):
-        raise InputError(f"another optimizer cannot take over the state of {branch.run.name}; pass weights_only=True")
+        raise InputError(f"another optimizer cannot take over the state of {name}; pass weights_only=True")
     if problem := _why_state_differs(config, parent):
-        raise InputError(f"{problem}, so it cannot take over the state of {branch.run.name}; pass weights_only=True")
+        raise InputError(f"{problem}, so it cannot take over the state of {name}; pass weights_only=True")
     ours, theirs = config.trainer, parent.trainer
+    read, has_same_data = (*_read_before(config, parent, branch.step),), _has_same_data(config, parent)
+    windows = {getattr(each.optimizer.skip_outliers, "window", None) for each in (config, parent)}
     shared = {
         "optimizer": True,
         "average": None not in (ours.ema_beta, theirs.ema_beta),
         "loss_scale": ours.loss_scale == theirs.loss_scale == "dynamic",
+        "recent": has_same_data and len(windows) == 1 and None not in windows,
     }
     tokens, flops = parent.spent_by(branch.step)
     parts, warnings = (
         tuple(part for part, taken in shared.items() if taken),
         (*_discontinuities(config, parent, branch.step),),
     )
-    read = (*_read_before(config, parent, branch.step),)
     origin = origin_of(parent) if config.adapter or _compares_with_start(config) else None
-    return dataclasses.replace(
-        branch, parts=parts, tokens=tokens, flops=flops, warnings=warnings, read_before=read, origin=origin
-    )
+    branch = dataclasses.replace(branch, parts=parts, tokens=tokens, flops=flops, warnings=warnings, read_before=read)
+    return dataclasses.replace(branch, origin=origin, has_same_data=has_same_data)
+
+
+def _for_replay(branch: Branch, parent: TrainConfig, config: TrainConfig) -> TrainConfig | None:
+    """Return the parent's config, unless the parent is sure to keep the checkpoint, or a replay would not do."""
+    sure = {parent.steps, parent.optimizer.decay_start(parent.steps)} - {parent.inherited_steps}
+    if branch.step in sure and branch.waits:
+        return None
+    if branch.weights_only and (config.adapter or _compares_with_start(config)):
+        if not branch.waits:
+            raise InputError(
+                "an adapter or a reference needs weights that its parent keeps for good; drop nonblocking()"
+            )
+        return None  # Whoever loads such a branch reads the parent's checkpoint again.
+
+    def not_waited_for(marker: Any) -> Any:
+        return marker.nonblocking() if isinstance(marker, ExecutorStep | InputName) else marker
+
+    earlier = parent.branch and dataclasses.replace(parent.branch, parent=None)
+    return substitute(dataclasses.replace(parent, branch=earlier, tracker=None), not_waited_for)
 
 
 def _why_state_differs(config: TrainConfig, parent: TrainConfig) -> str | None:
@@ -99,10 +124,15 @@ def _read_before(config: TrainConfig, parent: TrainConfig, step: int) -> Iterato
     for name, component in config.data.components.items():
         ancestor, until = parent, step
         while name not in ancestor.data.components and ancestor.branch and ancestor.inherited_steps:
-            ancestor, until = config_of(ancestor.branch.run, "a branch"), ancestor.inherited_steps
+            ancestor, until = config_of(ancestor.branch.parent_step, "a branch"), ancestor.inherited_steps
         if name in ancestor.data.components:
             continues = same_identity(component.tokens, ancestor.data.components[name].tokens)
             yield name, ancestor.read_by(until)[name] if continues else None
+
+
+def _has_same_data(config: TrainConfig, parent: TrainConfig) -> bool:
+    parts = operator.attrgetter("batch_size", "overlap", "model", "objective", "data.changes", "data.components")
+    return all(map(same_identity, parts(config), parts(parent)))
 
 
 def _discontinuities(config: TrainConfig, parent: TrainConfig, step: int) -> Iterator[str]:

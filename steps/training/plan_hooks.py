@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 from executor import ExecutorStep, Hooks, InputError, InputName
 from infra.storage import store_for
-from infra.units import format_bytes, format_count, format_hours, format_seconds
-from steps.config.branch import Branch
+from infra.units import format_bytes, format_count, format_flops, format_hours, format_seconds, plural
 from steps.config.mixture import Portion, folder_of
 from steps.config.model.settings import own_measures
 from steps.config.optimizer import OptimizerConfig
@@ -16,7 +15,7 @@ from steps.config.resolved_run import ResolvedRun, UpdateRule
 from steps.formats.checkpoint_files import check_location
 from steps.formats.huggingface.model_families import check_weights_suit
 from steps.formats.outdated_scores import only_touch_evaluation
-from steps.formats.run_result import RunResult, read_result
+from steps.formats.run_result import RunResult, kept_checkpoints, read_result
 from steps.formats.skipped_steps import SKIPPED
 from steps.formats.tokens.cache_description import CacheDescription, check_separators, read_description
 from steps.formats.tokens.run_conversations import (
@@ -38,6 +37,7 @@ from steps.training.checks.useless_settings import useless_settings, why_router_
 from steps.training.checks.weight_groups import check_groups, describe_groups
 from steps.training.compiling import compile_elsewhere, summarise_compiled
 from steps.training.config import TrainConfig, origin_of, resolve
+from steps.training.replay import after_replay, last_known_step, needs_replay
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ def check_inputs(run: ResolvedRun, declared: DeclaredInputs) -> None:
     check_location(run.folder)
     if (weights := run.start.initial_weights) and store_for(weights).read(f"{weights}/config.json"):
         check_weights_suit(weights, model)
-    if run.start.branch and (problem := _missing_checkpoint(run.start.branch)):
+    if problem := _why_it_cannot_start(run):
         raise InputError(problem)
     for folder in (folder_of(component.tokens) for component in run.data.mixture.components.values()):
         if description := read_description(folder):
@@ -110,6 +110,10 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
     encodings = check_encodings(run, declared)
     warnings += [*useless_settings(run.update, run.start.branch), *encodings.errors, *encodings.warnings]
     warnings += filter(None, [declared.leak, own_measures(run.update.model).problem, why_too_many_epochs(run.data)])
+    if (span := run.timetable.profile_steps) and (
+        span[0] > run.timetable.steps or span[1] <= run.update.length.inherited.steps
+    ):
+        warnings.append(f"it trains none of the steps {span[0]:,} to {span[1]:,}, so it captures no profile")
     check_groups(run.update)
     result = _stored_result(run) if run.update.loss_scale else None
     if result and SKIPPED not in result.metrics and result.outcome == "diverged":  # Its record says that it succeeded.
@@ -130,7 +134,12 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
     if branch := run.start.branch:
         taken, parent = "the weights" if branch.weights_only else "all", branch.run.rpartition("/")[2]
         work["branch"] = {"step": branch.step, "summary": f"takes {taken} of step {branch.step:,} from {parent}"}
-        warnings += filter(None, [*branch.warnings, _missing_checkpoint(branch)])
+        if branch.skip:
+            work["branch"]["summary"] += f", and skips {plural(len(branch.skip), 'step')}"
+        warnings += filter(None, [*branch.warnings, _why_it_cannot_start(run)])
+    if replay := _describe_replay(run, estimate):
+        work["replay"] = replay
+        work["estimate"] |= {name: work["estimate"][name] + replay[name] for name in ("run_seconds", "device_hours")}
     return work
 
 
@@ -237,13 +246,41 @@ def _summarise_estimate(estimate: Estimate) -> dict[str, Any]:
     return figures | {"summary": f"{amounts}, {hours} device-hours, with {describe_layout(estimate)}"}
 
 
-def _missing_checkpoint(branch: Branch) -> str | None:
-    """Return an error message if the parent has ended without the checkpoint that the branch needs.
-
-    A parent that has not finished yet will keep the checkpoint, unless it has already passed that step.
-    """
+def _why_it_cannot_start(run: ResolvedRun) -> str | None:
+    """Return an error message if a branch's parent has ended, and its state can be neither loaded nor replayed."""
+    if not (branch := after_replay(run).start.branch):
+        return None
+    if needs_replay(run):
+        return None
     parent = read_result(branch.run)
+    if parent and parent.outcome == "diverged" and branch.step >= parent.step and run.parent:
+        return f"its parent diverged at step {parent.step:,}, before the end of step {branch.step:,}; lower at="
     return parent.why_no_checkpoint_at(branch.step) if parent else None
+
+
+def _describe_replay(run: ResolvedRun, estimate: Estimate) -> dict[str, Any] | None:
+    """A parent that is still to reach the step will keep it, if the branch waits for that parent."""
+    if not (branch := run.start.branch) or not run.parent or not needs_replay(run):
+        return None
+    is_passed = read_result(branch.run) or max(kept_checkpoints(branch.run), default=0) > branch.step
+    if (branch.waits and not is_passed) or (known := last_known_step(run)) == branch.step:
+        return None
+    rule, plan = run.parent.update, estimate.as_json()
+    flops = rule.length.spent_by(branch.step, rule.model)[1] - rule.length.spent_by(known, rule.model)[1]
+    own = run.update.length
+    share = flops / own.flops_for(own.batch_tokens * max(own.own_steps, 1), run.update.model)
+    seconds, hours = share * plan["run_seconds"], share * plan["device_hours"]
+    summary = (
+        f"its parent has no checkpoint there, so it first repeats the steps {known + 1:,} to {branch.step:,}: "
+        f"{format_flops(flops)} FLOPs, {format_seconds(seconds)}, {format_hours(hours)} device-hours"
+    )
+    return {
+        "steps": branch.step - known,
+        "flops": flops,
+        "run_seconds": seconds,
+        "device_hours": hours,
+        "summary": summary,
+    }
 
 
 def _suggest_branch(earlier: RunResult, optimizer: OptimizerConfig, steps: int) -> str:

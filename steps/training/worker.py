@@ -1,19 +1,26 @@
 """What the worker of a training step does around the training loop."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from executor import Preempted, current_attempt
 from executor.process.credentials import Credentials
+from executor.records.state import read_state
+from executor.records.status import attempts_at
 from infra import ResourceConfig
 from infra.signing import adopt_key
+from infra.units import plural
 from steps.config.resolved_run import ResolvedRun
 from steps.formats.run_encoding import keep_encoding
 from steps.formats.run_result import RunResult, require_result
+from steps.formats.skipped_steps import SKIPPED
+from steps.formats.spikes_file import branch_around, describe_spikes, read_spikes
 from steps.formats.summary_file import write_summary
+from steps.formats.time_spent import LOST, UNMEASURED, Stopwatch, describe_seconds, read_seconds, write_seconds
 from steps.training.checks.epochs import check_epochs
 from steps.training.own_code.stored_blocks import prepare_to_store
+from steps.training.replay import after_replay, train_after_replay
 
 _IN_SUMMARY = (
     "train/loss",
@@ -50,37 +57,52 @@ def adopt_credentials() -> Credentials:
 
 
 def train_in_worker(run: ResolvedRun) -> None:
-    attempt, model = current_attempt(), run.update.model
+    attempt = current_attempt()
+    stopwatch = Stopwatch(_seconds_before(run.folder))
     check_epochs(run.data)
     attempt.doing("loading JAX and the data")
     gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
     join_gang(run.resources, compile_cache=run.compile_cache)
     import jax
 
-    from steps.core.loop.main_loop import Control, train
+    from steps.core.loop.main_loop import Control
 
-    store_code = prepare_to_store(model) if model.has_own_block else None
+    store_code = prepare_to_store(run.update.model) if run.update.model.has_own_block else None
 
     def progress(step: int, row: dict[str, Any]) -> None:
         figures = f"loss {row['train/loss']:.3f}, {row['throughput/tokens_per_second']:,.0f} tokens/s"
         attempt.progress(step, run.timetable.steps, figures)
 
+    def commit(step: int, checkpoints: list[str]) -> None:
+        attempt.commit(step, checkpoints)
+        write_seconds(run.folder, stopwatch.seconds)
+
     control = Control(
         attempt=attempt.epoch,
         checkpoints=attempt.checkpoint.data if attempt.checkpoint else [],
-        commit=attempt.commit,
+        commit=commit,
         should_stop=attempt.catch_stop(),
         progress=progress,
         steps_to_keep=attempt.held_checkpoints,
         doing=attempt.doing,
         changed=attempt.carried_over,
-        before_result=lambda: _keep_with_weights(run, store_code),
+        before_result=lambda: _keep_with_weights(after_replay(run), store_code),
+        stopwatch=stopwatch,
     )
-    if (outcome := train(run, control)) == "stopped":
+    if (outcome := train_after_replay(run, control)) == "stopped":
         raise Preempted
     attempt.outcome = outcome
     if jax.process_index() == 0:  # That process wrote the result. On a TPU slice it need not be rank 0.
-        write_summary(run.folder, [_summary_of(run.tracking.name, require_result(run.folder))])
+        write_seconds(run.folder, seconds := stopwatch.seconds)
+        write_summary(run.folder, [*_summary_of(run, require_result(run.folder)), describe_seconds(seconds)])
+
+
+def _seconds_before(folder: str) -> dict[str, float]:
+    """Return what the earlier attempts did up to their last checkpoint. All else that they took was lost."""
+    attempt, state = current_attempt(), read_state(folder)
+    in_all = sum(each.seconds or 0 for each in attempts_at(folder, state)) if state else 0
+    kept = (read_seconds(folder) or {UNMEASURED: in_all}) if attempt.checkpoint else {}
+    return kept | {LOST: kept.get(LOST, 0) + max(in_all - sum(kept.values()), 0)}
 
 
 def _keep_with_weights(run: ResolvedRun, store_code: Callable[[str], None] | None) -> None:
@@ -89,7 +111,13 @@ def _keep_with_weights(run: ResolvedRun, store_code: Callable[[str], None] | Non
         store_code(run.folder)
 
 
-def _summary_of(name: str, result: RunResult) -> str:
+def _summary_of(run: ResolvedRun, result: RunResult) -> Iterator[str]:
     shown = [metric for metric in _IN_SUMMARY if result.metrics.get(metric) is not None]
     figures = [f"{metric} {result.metrics[metric]:.4f}" for metric in shown]
-    return ", ".join([f"{name}: {result.outcome} at step {result.step:,}", *figures])
+    yield ", ".join([f"{run.tracking.name}: {result.outcome} at step {result.step:,}", *figures])
+    if (skipped := result.metrics.get(SKIPPED)) is not None:
+        yield f"the optimizer skipped {plural(int(skipped), 'step')}"
+    yield from describe_spikes(spikes := read_spikes(run.folder))
+    state = read_state(run.folder)
+    if branch := branch_around(state.name if state else run.tracking.name, spikes, is_finished=True):
+        yield f"to train on without those batches: {branch}"

@@ -107,7 +107,7 @@ def _base_for_peft(name: str, config: TrainConfig) -> dict[str, str]:
 def _back_to_base(config: TrainConfig) -> Iterator[TrainConfig]:
     """Yield the run's ancestors, as far as the one that is its adapter's base or that began that adapter."""
     if config.branch:
-        yield (parent := config_of(config.branch.run, "export_step"))
+        yield (parent := config_of(config.branch.parent_step, "export_step"))
         if not config.branch.weights_only:
             yield from _back_to_base(parent)
 

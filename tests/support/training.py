@@ -13,6 +13,7 @@ from steps.config.resolved_run import RunData
 from steps.config.run_length import Inherited, RunLength
 from steps.formats.run_encoding import keep_encoding
 from steps.training.config import resolve
+from steps.training.replay import after_replay, train_after_replay
 
 DENSE = ModelConfig(
     vocab_size=33,
@@ -90,7 +91,7 @@ class Runner:
         self.config, self.folder, self.kept, self.epoch, self.held = config, str(folder), [], 0, set(held)
 
     def run(self, stop_after=math.inf, **settings):
-        from steps.core.loop.main_loop import Control, train
+        from steps.core.loop.main_loop import Control
 
         self.epoch += 1
         self.seen = []
@@ -99,7 +100,7 @@ class Runner:
         control = Control(
             self.epoch, self.kept, self.commit, stop, lambda step, _: self.seen.append(step), self.held.copy
         )
-        return train(run, replace(control, before_result=lambda: keep_encoding(run)))
+        return train_after_replay(run, replace(control, before_result=lambda: keep_encoding(after_replay(run))))
 
     def commit(self, step, kept):
         self.kept = kept

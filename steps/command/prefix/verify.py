@@ -10,8 +10,9 @@ from infra import InputError
 from infra.storage import read_each
 from infra.units import plural
 from steps.command.base import Command, Report, open_inventory, show_lines
-from steps.formats.checkpoint_files import check_checkpoints
+from steps.formats.checkpoint_files import check_checkpoints, sealed_checkpoints
 from steps.formats.tokens.cache_description import check_cache
+from steps.training.replay import REPLAY
 
 
 def verify(arguments: argparse.Namespace, report: Report) -> int:
@@ -43,6 +44,11 @@ def _checkpoint_names(step: Stored) -> list[str]:
 
 def _verify_step(step: Stored) -> Report:
     problems, checked = check_checkpoints(step.path, _checkpoint_names(step))
+    if _checkpoint_names(step):
+        replay = f"{step.path}/{REPLAY}"
+        of_replay, checked_in_replay = check_checkpoints(replay, sealed_checkpoints(replay))
+        problems += [f"{REPLAY}/{problem}" for problem in of_replay]
+        checked |= {f"{REPLAY}/{name}" for name in checked_in_replay}
     unchecked = set[str]()
     if result := step.state.result:
         damage = dict(damage_in(step.path, result))

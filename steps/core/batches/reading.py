@@ -1,9 +1,10 @@
 """Read batches. A training batch depends only on the seed, the data and the step, whichever hosts read its rows."""
 
+import contextlib
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -171,12 +172,21 @@ def scored_tokens(windows: Sequence[Window], windowing: Windowing) -> Iterator[t
             yield targets[scored], cache.text_bytes(start, targets[scored])
 
 
-def prefetched(make: Callable[[Any], T], keys: Iterable[Any]) -> Iterator[T]:
-    """Yield `make(key)` for each key, and compute the next few results in the background."""
+def prefetched(
+    make: Callable[[Any], T],
+    keys: Iterable[Any],
+    while_late: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext,
+) -> Iterator[T]:
+    """Yield `make(key)` for each key, and compute the next few in the background. Any wait is inside `while_late`."""
+
+    def result_of(future: Future[T]) -> T:
+        with contextlib.nullcontext() if future.done() else while_late():
+            return future.result()
+
     with ThreadPoolExecutor(1) as pool:
         ahead: deque = deque()
         for key in keys:
             ahead.append(pool.submit(make, key))
             if len(ahead) > _PREFETCHED:
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)
+                yield result_of(ahead.popleft())
+        yield from map(result_of, ahead)

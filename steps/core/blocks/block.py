@@ -71,6 +71,8 @@ class _Residual:
 
     def join(self, x: Hidden, y: Hidden) -> Hidden:
         y = self._context.watch(y, self._name, self._context.layer)
+        if report := self._context.report:
+            report.meter.add_activation(self._name, y)
         y = self._context.dropout(self._out_norm(y, self._config) if self._out_norm else y, self._name)
         if self._alpha is not None:
             kept, added = (1 - self._alpha) ** 0.5, self._alpha**0.5

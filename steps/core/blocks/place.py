@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from steps.core.blocks.positions import positions_in
 from steps.core.blocks.token_weights import TokenWeights
@@ -23,16 +23,24 @@ class Targets(NamedTuple):
     weighted_loss: Callable[..., Any] = weighted_loss
 
 
+class Measuring(NamedTuple):
+    """What a training step measures."""
+
+    shares: Float[Array, "batch seq"]  # As in `TokenWeights`: 0 for padding, and for rows that only fill up a batch.
+    has_scores: Bool[Array, ""]  # Attention's scores must be computed a second time, so only some steps ask for them.
+
+
 class Place(NamedTuple):
     tokens: PerToken
     segments: PerToken  # The documents of each row, numbered from 0.
     positions: PerToken
     step: Int[Array, ""]
     has_documents: bool = True  # False if each row is known to be one document.
-    # These three are for training.
+    # These four are for training.
     targets: Targets | None = None
     random_keys: Array | None = None  # One for each sequence.
     token_weights: TokenWeights | None = None
+    measuring: Measuring | None = None
     is_generating: bool = False  # If so, `positions` say how many tokens of each row came before.
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The steps at which a run evaluates, saves a checkpoint, or is profiled."""
+"""The steps at which a run evaluates, saves a checkpoint, measures its layers, or is profiled."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -23,20 +23,31 @@ class Cadence:
         self.saved_at = time.monotonic()
 
     def dispatches(self, first: int) -> Iterator[range]:
-        """Group the steps from `first` on into dispatches. A group ends early at a step whose state the host needs."""
+        """Group the steps from `first` on into dispatches. A group ends early at a step whose state the host needs.
+
+        A step that is skipped is a group of its own.
+        """
         first_traced, last_traced = self._timetable.profile_steps or (0, 0)
-        for step in range(first, self._timetable.steps + 1):
+        for step in range(first, self._timetable.last_step + 1):
             is_full = step - first + 1 == self._timetable.steps_per_dispatch
-            if is_full or self.evaluates(step) or self.saves(step) or step in (first_traced - 1, last_traced):
+            is_border = step in (first_traced - 1, last_traced) or self.skips(step) or self.skips(step + 1)
+            if is_full or is_border or self.evaluates(step) or self.saves(step):
                 yield range(first, step + 1)
                 first = step + 1
+
+    def skips(self, step: int) -> bool:
+        return step in self._timetable.skip
+
+    def measures(self, step: int) -> bool:
+        interval = self._timetable.steps_per_measurement
+        return is_multiple(step, interval) or (step == 1 and interval is not None)
 
     def evaluates(self, step: int) -> bool:
         return step == self._timetable.steps or is_multiple(step, self._timetable.steps_per_eval)
 
     def saves(self, step: int) -> bool:
         is_regular = is_multiple(step, self._checkpoints.every_steps)
-        return is_regular or step == self._timetable.steps or step in self.requested or self.keeps_for_good(step)
+        return is_regular or step == self._timetable.last_step or step in self.requested or self.keeps_for_good(step)
 
     def keeps_for_good(self, step: int) -> bool:
         return step == self._timetable.decay_start or is_multiple(step, self._checkpoints.keep_every)

@@ -29,6 +29,7 @@ class Saved(NamedTuple):
     metrics: bytes
     drawn: dict[str, int]
     tallies: dict[str, Any] | None = None  # See `Tallies`.
+    watch: dict[str, Any] | None = None  # See `SpikeWatch`.
 
 
 class Checkpoints:
@@ -75,9 +76,14 @@ class Checkpoints:
             raise InputError(f"no checkpoint loads ({problems[0]}); restore the files, or start again with --force")
         return None
 
-    def save(self, saved: Saved, *, for_good: bool, requested: Collection[int]) -> None:
-        """Start saving, and return once the arrays are off their devices. The `requested` steps are never pruned."""
+    def save(self, saved: Saved, *, for_good: bool, requested: Collection[int], spikes: Collection[int] = ()) -> None:
+        """Start saving, and return once the arrays are off their devices.
+
+        The `requested` steps are not pruned, and nor is the last checkpoint before each of the `spikes`.
+        """
         self.wait()
+        steps = [step_of(name) for name in self.kept]
+        requested = {*requested, *(max((step for step in steps if step < spike), default=0) for spike in spikes)}
         name = checkpoint_files.name_for(saved.step, self._attempt, for_good=for_good)
         self._orbax.save(
             f"{path_for_orbax(self._run)}/checkpoints/{name}/state", args=ocp.args.StandardSave(by_name(saved.state))
@@ -98,7 +104,8 @@ class Checkpoints:
         self._orbax.wait_until_finished()
         if jax.process_index() > 0:
             return
-        checkpoint_files.seal(f"{self._folder}/{name}", self._attempt, saved.metrics, saved.drawn, saved.tallies or {})
+        notes = {"drawn": saved.drawn, "tallies": saved.tallies or {}, "watch": saved.watch or {}}
+        checkpoint_files.seal(f"{self._folder}/{name}", self._attempt, saved.metrics, notes)
         names = [*self.kept, name]
         recent = names[-self._policy.keep_last :]
         kept = [each for each in names if is_kept_for_good(each) or step_of(each) in requested or each in recent]
@@ -120,7 +127,8 @@ def _as_damage(error: Exception) -> str | None:
 def load_saved(folder: str, target: PyTree) -> Saved:
     state, listed = load(folder, target), checkpoint_files.read_listing(folder)
     metrics = checkpoint_files.read_metrics(folder, listed)
-    return Saved(step_of(folder.rpartition("/")[2]), state, metrics, listed["drawn"], listed.get("tallies"))
+    step = step_of(folder.rpartition("/")[2])
+    return Saved(step, state, metrics, listed["drawn"], listed.get("tallies"), listed.get("watch"))
 
 
 def _require_intact(folder: str) -> None:

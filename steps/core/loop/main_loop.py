@@ -1,13 +1,14 @@
 """The training loop."""
 
+import contextlib
 import json
-import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Literal
 
 import jax
+import numpy as np
 
 from infra.storage import store_for
 from steps.config.mixture import label_of
@@ -22,15 +23,18 @@ from steps.core.loop.checkpoints import Checkpoints, Saved
 from steps.core.loop.held_out import HeldOutSets
 from steps.core.loop.metrics_log import MetricsLog
 from steps.core.loop.monitor import Diverged, Monitor
+from steps.core.loop.profiles import Profile
+from steps.core.loop.spike_watch import SpikeWatch
 from steps.core.loop.starting_point import starting_point, untrained_weights
 from steps.core.loop.tallies import Tallies
 from steps.core.mesh.hosts import Vote, wait_for_all_hosts
 from steps.core.model.causality import check_causality
 from steps.core.update.fitting import trainer_that_fits
-from steps.formats.metrics_file import Row, metrics_url, read_lines, to_line
+from steps.formats.metrics_file import LAYERS, Row, metrics_url, read_lines, to_line
 from steps.formats.outdated_scores import without_outdated_scores
 from steps.formats.run_result import HeldOutText, Outcome, RunResult, read_result, write_result
 from steps.formats.stored_adapter import StoredAdapter
+from steps.formats.time_spent import Stopwatch
 from steps.formats.tokens.cache_description import check_separators
 from steps.formats.tokens.run_conversations import check_kinds, check_lengths
 from steps.formats.tokens.token_reader import check_caches
@@ -51,6 +55,7 @@ class Control:
     # The settings of the evaluation that have changed, each with the last step that was scored before it did.
     changed: dict[str, int] = field(default_factory=dict)
     before_result: Callable[[], None] = lambda: None  # It is called on one host, just before the result is written.
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
 
 def train(run: ResolvedRun, control: Control) -> Outcome | Literal["stopped"]:
@@ -87,6 +92,7 @@ class _Training:
     def __init__(self, run: ResolvedRun, control: Control) -> None:
         self.run = run
         self.control = control
+        self.stopwatch = control.stopwatch
         check_kinds(run)
         warnings = check_lengths(run)
         self.data = TrainingData(run.data)
@@ -95,9 +101,10 @@ class _Training:
         self._check_caches()
 
         control.doing("compiling")
-        self.trainer = trainer_that_fits(run.update, has_conversations=self.data.has_conversations)
-        if not control.checkpoints:
-            check_causality(self.trainer.model, run.timetable.steps)
+        with self.stopwatch.on("compiling"):
+            self.trainer = trainer_that_fits(run.update, has_conversations=self.data.has_conversations)
+            if not control.checkpoints:
+                check_causality(self.trainer.model, run.timetable.steps)
         self.local_rows = self.trainer.model.local_rows(run.update.length.batch_size)
         if jax.process_index() == 0:
             fused = " and ".join(sorted(self.trainer.model.transformer.kernels.fused))
@@ -120,23 +127,23 @@ class _Training:
         metrics = without_outdated_scores(start.metrics, control.changed) if control.changed else start.metrics
         if control.changed and start.step == run.timetable.steps:
             metrics = self._scored_again(metrics)
-        tallies = Tallies(**start.tallies or {})
+        tallies, watch = Tallies(**start.tallies or {}), SpikeWatch.from_json(start.watch or {})
         if start.step == run.update.length.inherited.steps:  # A branch is judged by its own steps.
             tallies = Tallies(padding=tallies.padding)
+            watch = watch.for_branch(has_same_data=bool(run.start.branch and run.start.branch.has_same_data))
         self.cadence = Cadence(run.timetable, control.steps_to_keep)
         self.log = MetricsLog(run.folder, run.tracking, metrics, writes=jax.process_index() == 0)
-        self.monitor = Monitor(self.trainer, self.data, self.log, run.timetable.log_every, tallies, control.progress)
-        self.is_tracing = False
+        self.monitor = Monitor(run, self.trainer, self.data, self.log, tallies, watch, control.progress)
+        self.profile: Profile | None = None
         self.stored_adapter = StoredAdapter.of(run) if run.update.adapter and jax.process_index() == 0 else None
 
     def to_its_end(self) -> Outcome | Literal["stopped"]:
         """Train, wait until all is saved, and write the result."""
         try:
-            outcome = self.loop()
-        except Diverged as reason:
+            with self.stopwatch.on("steps"):
+                outcome = self.loop()
+        except Diverged:
             outcome = "diverged"
-            if jax.process_index() == 0:
-                print(reason)
         self.close()
         if outcome != "stopped" and jax.process_index() == 0:
             self.control.before_result()
@@ -145,12 +152,11 @@ class _Training:
 
     def loop(self) -> Outcome | Literal["stopped"]:
         cadence, vote = self.cadence, Vote(self.trainer.model.mesh)
-        for steps, batches in prefetched(self._fetch, cadence.dispatches(self.first_step)):
+        for steps, batches in prefetched(self._fetch, cadence.dispatches(self.first_step), self._waiting_for_data):
             self._set_tracing(cadence.traces(steps[0]))
             count_votes = vote.start(self._local_votes)
-            self.state, metrics = self.trainer.dispatch(self.state, batches, steps)
-            self.checkpoints.check()
-            self.monitor.add(steps, metrics)
+            if batches:
+                self._dispatch(steps, batches)
 
             must_stop, save_is_overdue, keep_requests_are_old = count_votes()
             if keep_requests_are_old:
@@ -158,27 +164,30 @@ class _Training:
             evaluates = cadence.evaluates(steps[-1])
             saves = must_stop or save_is_overdue or cadence.saves(steps[-1])
             if evaluates or saves:
-                self._catch_up(evaluates)
+                self._catch_up(steps[-1], evaluates)
             if saves:
                 self._save(steps[-1])
             if must_stop:
                 return "stopped"
+        if self.first_step > self.run.timetable.last_step and not self.checkpoints.kept:  # A replay may have no steps.
+            self._save(self.run.timetable.last_step)
         return "success"
 
     def close(self) -> None:
         self._set_tracing(False)
-        self.checkpoints.wait()
+        with self.stopwatch.on("checkpoints"):
+            self.checkpoints.wait()
         self.log.close()
 
     def write_result(self, outcome: Outcome) -> None:
-        model, metrics = self.run.update.model, self.log.last
-        size = self._size(metrics["step"])
+        model, last = self.run.update.model, self.log.last
+        step = self.run.timetable.last_step if outcome == "success" else last["step"]
         result = RunResult(
             folder=self.run.folder,
             outcome=outcome,
-            step=metrics.pop("step"),
-            metrics=metrics,
-            size=size,
+            step=step,
+            metrics={name: value for name, value in last.items() if name != "step" and not name.startswith(LAYERS)},
+            size=self._size(step),
             seed=self.run.update.seed,
             held_out=_held_out_text(self.run.scoring),
             tokenizer_digest=self.first_cache.vocabulary.tokenizer_digest,
@@ -203,22 +212,39 @@ class _Training:
         rule = self.run.update
         size = rule.size
         places, _ = rule.length.spent_by(step, rule.model)
-        return replace(size, tokens=size.tokens - self.monitor.tallies.padding * size.tokens // places)
+        return replace(size, tokens=size.tokens - self.monitor.tallies.padding * size.tokens // max(places, 1))
 
-    def _fetch(self, steps: range) -> tuple[range, Batch]:
+    def _fetch(self, steps: range) -> tuple[range, Batch | None]:
+        if self.cadence.skips(steps[0]):
+            return steps, None
         return steps, self.trainer.place_steps(self.data.batch(steps, self.local_rows), len(steps))
+
+    @contextlib.contextmanager
+    def _waiting_for_data(self) -> Iterator[None]:
+        """Time is lost only once the devices have finished what they were given."""
+        jax.block_until_ready(self.state)
+        with self.stopwatch.on("waiting for data"):
+            yield
+
+    def _dispatch(self, steps: range, batches: Batch) -> None:
+        measured = [*filter(self.cadence.measures, steps)]
+        with jax.profiler.StepTraceAnnotation("train", step_num=steps[0]):
+            self.state, metrics = self.trainer.dispatch(self.state, batches, steps, measured)
+        self.checkpoints.check()
+        self.monitor.add(steps, metrics, measured)
 
     def _local_votes(self) -> tuple[bool, bool, bool]:
         """Return this host's votes. They depend on its own signals and clock, so the hosts may disagree."""
         return self.control.should_stop(), self.cadence.save_is_overdue(), self.cadence.keep_requests_are_old()
 
-    def _catch_up(self, evaluates: bool) -> None:
+    def _catch_up(self, step: int, evaluates: bool) -> None:
         """Wait for the devices, and record the latest step. Raises `Diverged` if the state must not be saved."""
-        row = self.monitor.catch_up()
-        if evaluates and math.isfinite(row["train/loss"]):
-            row |= self._evaluate(row["step"])
-        weights_are_finite = bool(self.trainer.all_finite(self.state.weights))
-        self.monitor.record(row, always_log=evaluates, weights_are_finite=weights_are_finite)
+        reading = self.monitor.catch_up(step)
+        weights = jax.device_get(self.trainer.squared_norms(self.state.weights))
+        if evaluates and np.isfinite(weights).all():
+            with self.stopwatch.on("evaluation"):
+                reading.row.update(self._evaluate(step))
+        self.monitor.record(reading, always_log=evaluates, weights_after=weights)
         self.monitor.restart_clock()
 
     def _evaluate(self, step: int) -> dict[str, float]:
@@ -239,21 +265,28 @@ class _Training:
         self.control.doing("scoring its final weights again")
         *earlier, last = metrics.splitlines(keepends=True)
         row = {name: value for name, value in json.loads(last).items() if not name.startswith(("eval/", "eval_ema/"))}
-        return b"".join(earlier) + to_line(row | self._evaluate(row["step"]))
+        with self.stopwatch.on("evaluation"):
+            return b"".join(earlier) + to_line(row | self._evaluate(row["step"]))
 
     def _save(self, step: int) -> None:
-        self.cadence.read_keep_requests()
-        saved = Saved(step, self.state, self.log.text, self.data.drawn(step), asdict(self.monitor.tallies))
-        self.checkpoints.save(saved, for_good=self.cadence.keeps_for_good(step), requested=self.cadence.requested)
-        self.cadence.saved_at = time.monotonic()
+        cadence, tallies, watch = self.cadence, self.monitor.tallies, self.monitor.watch
+        spikes = [each.step for each in watch.spikes if each.is_avoidable]
+        with self.stopwatch.on("checkpoints"):
+            cadence.read_keep_requests()
+            self.checkpoints.save(
+                Saved(step, self.state, self.log.text, self.data.drawn(step), asdict(tallies), asdict(watch)),
+                for_good=cadence.keeps_for_good(step),
+                requested=cadence.requested,
+                spikes=spikes[:1] + spikes[-1:],
+            )
+        cadence.saved_at = time.monotonic()
         self.monitor.restart_clock()
 
     def _set_tracing(self, wanted: bool) -> None:
-        if wanted == self.is_tracing:
+        if wanted == bool(self.profile):
             return
         jax.block_until_ready(self.state)
-        self.is_tracing = wanted
-        if wanted:
-            jax.profiler.start_trace(f"{self.run.folder}/profile")
-        else:
-            jax.profiler.stop_trace()
+        with self.stopwatch.on("profiling"):
+            if self.profile:
+                self.profile.save(f"{self.run.folder}/profile")
+            self.profile = Profile() if wanted else None

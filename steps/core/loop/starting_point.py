@@ -29,6 +29,8 @@ from steps.formats.tokens.tokenizer_files import read_tokenizer
 
 
 def starting_point(start: Start, trainer: Trainer, tokens: TokenCache) -> Saved:
+    if start.checkpoint:
+        return load_saved(start.checkpoint, trainer.abstract_state)
     if start.branch:
         parent = require_result(start.branch.run)
         check_caches([tokens], trainer.rule.model.vocab_size, parent.tokenizer_digest)

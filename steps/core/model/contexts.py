@@ -8,6 +8,7 @@ import jax
 from jaxtyping import Array
 
 from steps.config.model.settings import ModelConfig
+from steps.core.blocks.channels.measures import Meter
 from steps.core.blocks.channels.memory import Kept, Memory
 from steps.core.blocks.channels.reports import Reporter
 from steps.core.blocks.channels.shared_values import SharedValues, Store, Wanted
@@ -47,6 +48,9 @@ class Contexts:
         """Call this at the level of tracing at which `part` is called."""
         place, memory = self.place, Memory(self.place, past)
         attend = self._attend or self._attention(config, layer, memory)
+        report = Reporter(part, place.measuring) if place.targets else None
+        if report and place.measuring:
+            attend = partial(_attend_and_measure, attend, report.meter, place.segments)
         return Context(
             config=config,
             layer=layer,
@@ -63,7 +67,7 @@ class Contexts:
             watch=self._watch,
             shared_values=SharedValues(store, self._wanted),
             memory=memory,
-            report=Reporter(part) if place.targets else None,
+            report=report,
             targets=place.targets,
             random_keys=place.random_keys,
         )
@@ -77,6 +81,13 @@ class Contexts:
             return partial(attention, segments=segments, kernels=self._kernels)
         keys = jax.vmap(lambda key: key_for(key, layer, "attention weights"))(place.random_keys)
         return partial(dropout_attention, segments=segments, random_keys=keys, rate=config.attention_dropout)
+
+
+def _attend_and_measure(
+    attend: Callable[..., Array], meter: Meter, segments: Array, query: Array, key: Array, value: Array, **limits: Any
+) -> Array:
+    meter.add_attention(query, key, segments, window=limits["window"], cap=limits["cap"])
+    return attend(query, key, value, **limits)
 
 
 def _rotation_key(config: ModelConfig) -> tuple[object, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from steps.config.model.settings import ModelConfig
-from steps.config.objectives import Objective, kind_read_by
+from steps.config.objectives import Objective, applies_dropout, kind_read_by
 from steps.core.axes import BATCH_AXES, MESH_AXES, sum_copies, sum_over
 from steps.core.batches.inputs import Batch
 from steps.core.blocks.channels.reports import Report, Routing
 from steps.core.blocks.ends import Logits
-from steps.core.blocks.place import Targets
+from steps.core.blocks.place import Measuring, Targets
 from steps.core.blocks.primitives import as_rows
 from steps.core.blocks.token_weights import TokenWeights, padding_in, real_tokens
 from steps.core.blocks.unit_scaling import loss_factor
@@ -59,6 +59,7 @@ def loss_and_gradients(
     batch: Batch,
     loss_scale: Array,
     random_key: Array,
+    has_scores: Array | None,
     step: Array,
     *,
     z_loss_weight: float,
@@ -69,14 +70,13 @@ def loss_and_gradients(
     """Return the losses of the global batch, and the gradients of this device's share of the weights or the adapter.
 
     Each token's loss is divided by the global token count from the start, so micro-batches and devices simply add up.
+    Unless `has_scores` is None, the layers are measured: see `Measuring`.
     """
     tokens = jnp.maximum(sum_over(BATCH_AXES, jnp.sum(batch.scored)), 1)
     units = jnp.maximum(sum_over(BATCH_AXES, jnp.sum(units_in(batch, objective))), 1) if objective else tokens
     sequences = sum_over(BATCH_AXES, len(batch.tokens))
-    padding = token_share = None
-    if model.has_conversations:
-        padding = sum_over(BATCH_AXES, padding_in(batch))
-        token_share = sequences / jnp.maximum(sum_over(BATCH_AXES, jnp.sum(real_tokens(batch))), 1)
+    token_share = sequences / jnp.maximum(sum_over(BATCH_AXES, jnp.sum(real_tokens(batch))), 1)
+    padding = sum_over(BATCH_AXES, padding_in(batch)) if model.has_conversations else None
     if model.config.unit_scale:
         loss_scale *= loss_factor(model.config, model.batch_tokens)
 
@@ -91,14 +91,18 @@ def loss_and_gradients(
         return total, {"loss": jnp.sum(losses.reshape(micro.scored.shape) * micro.scored, axis=1)}, micro.scored
 
     def loss_of(trained: PyTree, micro: Batch, rows: Array) -> tuple[Array, Losses]:
-        drops = objective is None or objective.has_dropout
-        random_keys = jax.vmap(jax.random.fold_in, (None, 0))(random_key, rows) if drops else None
-        token_weights = None if token_share is None else TokenWeights.of(micro, token_share)
+        random_keys = jax.vmap(jax.random.fold_in, (None, 0))(random_key, rows) if applies_dropout(objective) else None
+        token_weights = TokenWeights.of(micro, token_share)
         # A head's further losses would learn a pair or a sample as text to imitate.
         shares = micro.scored / tokens * (kind_read_by(objective) == "text")
         targets = Targets(micro.targets, shares, loss_scale, sequences)
         place = model.place_of(micro.tokens, micro.segments, step)
-        place = place._replace(targets=targets, random_keys=random_keys, token_weights=token_weights)
+        place = place._replace(
+            targets=targets,
+            random_keys=random_keys,
+            token_weights=token_weights if model.has_conversations else None,
+            measuring=None if has_scores is None else Measuring(token_weights.shares, has_scores),
+        )
         logits, reports = model.run(replace(weights, adapter=trained) if model.adapter else trained, place)
         if objective:
             sums, counted = _sums_of(objective, model, logits, frozen, micro)
@@ -117,15 +121,21 @@ def loss_and_gradients(
 
     if len(batch.tokens) == micro_batch_size:
         gradients, losses = one_pass((batch, rows))
+        scores = [report.largest_score for report in losses.reports]
     else:
         micro_batches = jax.tree.map(lambda a: a.reshape(-1, micro_batch_size, *a.shape[1:]), (batch, rows))
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one_pass, jax.tree.map(lambda a: a[0], micro_batches)))
-        (gradients, losses), _ = lax.scan(
-            lambda sums, micro: (jax.tree.map(jnp.add, sums, one_pass(micro)), None), zeros, micro_batches
-        )
+
+        def accumulate(sums: tuple[Weights, Losses], micro: tuple[Batch, Array]) -> tuple[Any, list[Array | None]]:
+            found = one_pass(micro)
+            return jax.tree.map(jnp.add, sums, found), [report.largest_score for report in found[1].reports]
+
+        (gradients, losses), by_micro_batch = lax.scan(accumulate, zeros, micro_batches)
+        scores = jax.tree.map(lambda each: jnp.max(each, axis=0), by_micro_batch)
     # A value of a user's block may come from this device's heads alone, so reports are averaged along the tensor axis.
     copies = sequences * lax.axis_size("tensor")
     reports = jax.tree.map(lambda total: total / copies, sum_over(MESH_AXES, losses.reports))
+    reports = [each._replace(largest_score=top) for each, top in zip(reports, lax.pmax(scores, MESH_AXES), strict=True)]
     main, by_row, figures = sum_over(BATCH_AXES, (losses.main, losses.by_row, losses.figures))
     return Losses(main, reports, padding, by_row, figures), sum_copies(gradients, model.trained_params)
 

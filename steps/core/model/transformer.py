@@ -125,6 +125,7 @@ class Transformer:
         settings, dtype = self.parts.settings_of_ends, self.precision.compute
         context = contexts.of(embedding, settings, self.config.num_layers, dtype, store, past)
         x = self.watch(embedding(context).astype(dtype), "embedding")
+        _measure_output(context, x)
         x = dropout(x, contexts.place.random_keys, self.config.dropout, "embedding")
         return (x, with_written(store, context.shared_values.written, None)), context
 
@@ -147,6 +148,7 @@ class Transformer:
             y, routing = block(x, context)
             if type(block).__call__ is not Block.__call__:  # The stock block shows each of its branches.
                 y = self.watch(y, "output", number)
+            _measure_output(context, y)
             report = _report_of(context, routing, traces[index] if traces else None)
             return y.astype(x.dtype), context.shared_values.written, report, context.memory.kept
 
@@ -209,6 +211,7 @@ class Transformer:
             predictor = self._gather(merged(predictor, pairs), layer.params, precision.compute)
             context = contexts.of(predictor, layer.config, number, precision.compute, {}, None)
             x = predictor(hidden, embedding(context).astype(precision.compute), context)
+            _measure_output(context, x)
             logits = predictor.head_like(head)(x, context._replace(dtype=precision.output, watch=unwatched))
             loss = logits.loss(context, ahead=index + 2)
             context.add_loss("multi_token", settings.loss_weight / settings.depth * loss)
@@ -225,6 +228,11 @@ class Transformer:
         if self.config.zero_centered_gains:
             weights = jax.tree.map(lambda weight, each: 1 + weight if each.role == "gain" else weight, weights, params)
         return unit_scaling.scale_weights(weights, params, self.batch_tokens) if self.config.unit_scale else weights
+
+
+def _measure_output(context: Context, x: Hidden) -> None:
+    if context.report:
+        context.report.meter.add_activation("output", x)
 
 
 def _report_of(context: Context, routing: Routing | None, trace: Trace | None) -> Report | None:

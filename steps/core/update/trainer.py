@@ -1,6 +1,6 @@
 """The compiled functions that make a run's state and advance it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from infra.hardware import identify
-from steps.config.objectives import kind_read_by
+from steps.config.objectives import applies_dropout, kind_read_by
 from steps.config.resolved_run import UpdateRule
 from steps.core import axes
 from steps.core.batches.inputs import Batch
@@ -26,15 +26,10 @@ from steps.core.model.loss import Frozen, Losses, loss_and_gradients, objective_
 from steps.core.model.parts import Weights, kernel_uses
 from steps.core.model.sharded import ShardedModel, random_weights
 from steps.core.model.transformer import Transformer
-from steps.core.update.optimizer_step import TrainState, apply_gradients, initial_state, loss_scale_of
+from steps.core.update.optimizer_step import StepMetrics, TrainState, apply_gradients, initial_state, loss_scale_of
+from steps.core.update.weight_norms import squared_norms
 from steps.planner import Estimate, Hardware
 from steps.planner.run_layout import training_layout
-
-
-class StepMetrics(NamedTuple):
-    losses: Losses
-    grad_norm: Array
-    loss_scale: Array | None
 
 
 class Untrained(NamedTuple):
@@ -90,8 +85,8 @@ class Trainer:
         self._steps_sharding = NamedSharding(model.mesh, PartitionSpec(None, axes.BATCH_AXES))
         self.step = model.jit(self._step, donate_argnums=0, out_shardings=(self._shardings, model.replicated))
         self._multi_step = model.jit(self._steps, donate_argnums=0, out_shardings=(self._shardings, model.replicated))
-        self.all_finite = jax.jit(
-            lambda weights: jnp.all(jnp.array([jnp.all(jnp.isfinite(w)) for w in jax.tree.leaves(weights)]))
+        self.squared_norms = jax.jit(
+            partial(squared_norms, params=transformer.trained_params), out_shardings=model.replicated
         )
 
     @cached_property
@@ -121,10 +116,9 @@ class Trainer:
         extras = dict.fromkeys(EXTRAS[kind_read_by(self.rule.objective)], scored)
         inputs = self.abstract_state, Batch(parts[0], parts[1], parts[2], scored, extras or None)
         if size == 1:
-            return self.step.trace(*inputs, np.float32(0), np.int32(1), self._seed, self.untrained)
-        return self._multi_step.trace(
-            *inputs, np.zeros(size, np.float32), np.int32(1), np.int32(size), self._seed, self.untrained
-        )
+            return self.step.trace(*inputs, np.float32(0), np.int32(1), self._seed, self.untrained, np.False_)
+        rates, measured = np.zeros(size, np.float32), np.zeros(size, bool)
+        return self._multi_step.trace(*inputs, rates, np.int32(1), np.int32(size), self._seed, self.untrained, measured)
 
     def initial_state(self, weights: Weights | None = None) -> TrainState:
         """Begin with these weights or this adapter, or with random ones."""
@@ -149,16 +143,20 @@ class Trainer:
 
         return jax.tree.map(place, local)
 
-    def dispatch(self, state: TrainState, batches: Batch, steps: range) -> tuple[TrainState, StepMetrics]:
-        """Start `steps`. If `steps_per_dispatch` is above 1, batches and metrics have a first axis of that size."""
-        size = self.rule.steps_per_dispatch
-        rates = np.zeros(size, np.float32)
+    def dispatch(
+        self, state: TrainState, batches: Batch, steps: range, measured: Container[int] = ()
+    ) -> tuple[TrainState, StepMetrics]:
+        """Start `steps`. Those among `measured` also take the costly statistics of the layers.
+
+        If `steps_per_dispatch` is above 1, batches and metrics have a first axis of that size.
+        """
+        size, first = self.rule.steps_per_dispatch, np.int32(steps[0])
+        rates, flags = np.zeros(size, np.float32), np.zeros(size, bool)
         rates[: len(steps)] = [self.rule.learning_rate_at(step) for step in steps]
+        flags[: len(steps)] = [step in measured for step in steps]
         if size == 1:
-            return self.compiled(state, batches, rates[0], np.int32(steps[0]), self._seed, self.untrained)
-        return self.compiled(
-            state, batches, rates, np.int32(steps[0]), np.int32(len(steps)), self._seed, self.untrained
-        )
+            return self.compiled(state, batches, rates[0], first, self._seed, self.untrained, flags[0])
+        return self.compiled(state, batches, rates, first, np.int32(len(steps)), self._seed, self.untrained, flags)
 
     def gradients(
         self,
@@ -168,19 +166,18 @@ class Trainer:
         step: Any = 1,
         seed: Any = None,
         untrained: Untrained | None = None,
+        has_scores: Array | None = None,
     ) -> tuple[Losses, Any]:
         """`trained` are the weights, or the adapter. The gradients have the same form."""
         rule, model, untrained = self.rule, self.model, untrained or self.untrained
         local = partial(loss_and_gradients, z_loss_weight=rule.z_loss_weight, micro_batch_size=model.micro_batch_size)
         specs = PartitionSpec(), model.weight_specs.adapter or model.weight_specs
         random_key = jax.random.fold_in(jax.random.key(self._seed if seed is None else seed), step)
-        given = jnp.int32(step), batch, loss_scale, random_key
+        given = jnp.int32(step), batch, loss_scale, random_key, has_scores
         if not rule.adapter:
             return self._on_devices(local, model.transformer, specs, trained, untrained, *given)
-        drops = rule.objective is None or rule.objective.has_dropout
-        applied, pull_back = jax.vjp(
-            partial(as_applied, lora=rule.adapter, dropout_key=random_key if drops else None), trained
-        )
+        dropout_key = random_key if applies_dropout(rule.objective) else None
+        applied, pull_back = jax.vjp(partial(as_applied, lora=rule.adapter, dropout_key=dropout_key), trained)
         assert untrained.base
         weights = replace(untrained.base, adapter=applied)
         losses, gradients = self._on_devices(local, model.transformer, specs, weights, untrained, *given)
@@ -252,11 +249,12 @@ class Trainer:
         step: Any = 1,
         seed: Any = None,
         untrained: Untrained | None = None,
+        is_measured: Any = np.False_,
     ) -> tuple[TrainState, StepMetrics]:
         scale, model = loss_scale_of(state), self.model.transformer
-        losses, gradients = self.gradients(state.weights, batch, scale, step, seed, untrained)
-        after, norm = apply_gradients(state, gradients, losses.reports, learning_rate, step, model, self.rule)
-        return after, StepMetrics(losses, norm, scale if state.loss_scale else None)
+        has_scores = is_measured if self.rule.measures_layers else None
+        losses, gradients = self.gradients(state.weights, batch, scale, step, seed, untrained, has_scores)
+        return apply_gradients(state, gradients, losses, learning_rate, step, is_measured, model, self.rule)
 
     def _steps(
         self,
@@ -267,14 +265,14 @@ class Trainer:
         count: Array,
         seed: Array,
         untrained: Untrained,
+        measured: Array,
     ) -> tuple[TrainState, StepMetrics]:
         """Run `count` steps. The count is not compiled in, so a shorter dispatch runs the same compiled code."""
         step = jax.jit(self._step)  # With jit, the step is traced only once for its two uses below.
 
         def advance(index: Any, state: TrainState) -> tuple[TrainState, StepMetrics]:
-            return step(
-                state, jax.tree.map(lambda part: part[index], batches), rates[index], first + index, seed, untrained
-            )
+            batch = jax.tree.map(lambda part: part[index], batches)
+            return step(state, batch, rates[index], first + index, seed, untrained, measured[index])
 
         def body(index: Array, carried: tuple[TrainState, StepMetrics]) -> tuple[TrainState, StepMetrics]:
             state, metrics = advance(index, carried[0])

@@ -23,7 +23,7 @@ class DeclaredInputs:
 
     @property
     def weights(self) -> Any:
-        return self._config.branch.run if self._config.branch else self._config.initial_weights
+        return self._config.branch.parent_step if self._config.branch else self._config.initial_weights
 
     @property
     def frozen(self) -> Any:
@@ -35,7 +35,7 @@ class DeclaredInputs:
 
     @property
     def tokens_of_parent(self) -> list[Any]:
-        parent = training_config(self._config.branch.run) if self._config.branch else None
+        parent = training_config(self._config.branch.parent_step) if self._config.branch else None
         return list(tokens_by_name(parent.data).values()) if parent else []
 
     @property

@@ -59,7 +59,7 @@ def _trained_on(config: TrainConfig, until: int, owner: str) -> Iterator[tuple[s
         for name, share in config.data.shares(until, after=config.inherited_steps).items():
             if share:
                 yield f"the component {name!r}{owner}", config.data.components[name].tokens
-        parent = model_source(config.branch.run if config.branch else config.initial_weights)
+        parent = model_source(config.branch.parent_step if config.branch else config.initial_weights)
         if parent.kind == "search" or not parent.run or not (earlier := parent.config):
             return
         until = config.branch.step if config.branch else earlier.steps

@@ -8,7 +8,9 @@ import jax
 from jaxtyping import Array, Float
 
 from steps.core.axes import by_name
+from steps.core.blocks.channels.measures import Meter
 from steps.core.blocks.channels.nesting import Level, why_not_inside
+from steps.core.blocks.place import Measuring
 
 LOSSES = ("balance_loss", "z_loss")
 PassedOn = tuple[int, str]  # The number of a call of stock experts, and one of `LOSSES`.
@@ -23,18 +25,21 @@ class Routing(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What one layer has reported. Every value is a sum over sequences, so that micro-batches and devices add up."""
+    """What one layer has reported. All but the last are sums over sequences, so micro-batches and devices add up."""
 
     routings: list[Routing]
     losses: dict[str, Array]
     metrics: dict[str, Array]
     observed: dict[tuple[str, str], Array]  # By the dotted name of the part that observed it, if any, and its name.
+    squares: dict[str, Array]  # The mean square of each activation that was measured.
+    largest_score: Array | None
 
 
 class Reporter:
     """A misuse is noted in `problems` and not raised, since a stored run with that misuse must still be traced."""
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: Any, measuring: Measuring | None = None) -> None:
+        self.meter = Meter(measuring)
         self.problems: list[str] = []
         self.routings: list[Routing] = []  # Those of the stock experts.
         self.observed: dict[tuple[str, str], list[Array]] = defaultdict(list)
@@ -80,7 +85,8 @@ class Reporter:
             if routing is not returned and not (returned and len(counted) == len(LOSSES)):
                 routings.append(routing._replace(**counted))
         observed = {key: sum(values[1:], values[0]) / len(values) for key, values in self.observed.items()}
-        return Report([returned, *routings] if returned else routings, self.losses, self._metrics, observed)
+        routings = [returned, *routings] if returned else routings
+        return Report(routings, self.losses, self._metrics, observed, self.meter.squares, self.meter.largest_score)
 
     def loses_routing(self, returned: Routing | None) -> bool:
         """Whether experts ran inside a transformation, and what the block returns cannot have come from them."""

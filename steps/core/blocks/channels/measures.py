@@ -1,0 +1,46 @@
+"""Measure a part's activations in training, for the statistics of each layer."""
+
+from collections import defaultdict
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from steps.core.blocks.channels.nesting import Level
+from steps.core.blocks.place import Measuring
+from steps.core.kernels.largest_score import largest_score
+
+
+class Meter:
+    """Without `measuring`, or inside a JAX transformation of a user's own, it measures nothing."""
+
+    def __init__(self, measuring: Measuring | None) -> None:
+        self._measuring = measuring
+        self._level = Level()
+        self._squares: dict[str, list[Array]] = defaultdict(list)
+        self._scores: list[Array] = []
+
+    def add_activation(self, name: str, x: Float[Array, "batch seq width"]) -> None:
+        if measuring := self._measuring_of(x):
+            by_token = jnp.mean(jnp.square(lax.stop_gradient(x).astype(jnp.float32)), axis=-1)
+            self._squares[name].append(jnp.sum(jnp.where(measuring.shares > 0, by_token, 0) * measuring.shares))
+
+    def add_attention(self, query: Array, key: Array, segments: Int[Array, "batch seq"], **limits: Any) -> None:
+        if measuring := self._measuring_of(query):
+            is_counted = (measuring.shares > 0) & measuring.has_scores
+            self._scores.append(largest_score(*lax.stop_gradient((query, key)), segments, is_counted, **limits))
+
+    @property
+    def squares(self) -> dict[str, Array]:
+        """The mean square of each activation, summed over the sequences."""
+        return {name: sum(values[1:], values[0]) / len(values) for name, values in self._squares.items()}
+
+    @property
+    def largest_score(self) -> Array | None:
+        return jnp.max(jnp.stack(self._scores)) if self._scores else None
+
+    def _measuring_of(self, x: Array) -> Measuring | None:
+        """A user's block may have rearranged its tokens, and then it is not known which of them are padding."""
+        is_in_reach = self._measuring and not self._level.is_left and x.shape[:2] == self._measuring.shares.shape
+        return self._measuring if is_in_reach else None

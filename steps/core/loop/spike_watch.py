@@ -1,0 +1,120 @@
+"""Notice when the loss or the gradient's norm jumps, and find the layer in which that began."""
+
+import itertools
+import math
+from dataclasses import dataclass, field, fields
+from statistics import median
+from typing import Any, Self
+
+from steps.core.loop.layer_figures import ACTIVATIONS, Culprit, Figures
+from steps.formats.spikes_file import Spike, name_of_layer
+
+_WINDOW = 64  # How many ordinary steps are remembered. After as many steps of one spike, its level is the new normal.
+_FEWEST_STEPS = 16
+_LATEST = 7  # The median of so many steps is the present level.
+_MOST_SPIKES = 1000
+
+# A jump is larger than all of these.
+_DEVIATIONS = 6
+_TIMES_LARGEST_RISE = 1.5
+_LEAST_LOSS_RISE = 0.1  # In nats.
+_LEAST_LOSS_SHARE = 0.05
+_LEAST_NORM_FACTOR = 4
+
+# A layer's figure stands out if it has changed by its factor, and by so many times its usual change in a step.
+_ACTIVATION_FACTOR = 1.25
+_GRADIENT_FACTOR = 2
+_USUAL_CHANGES = 8
+
+
+@dataclass
+class SpikeWatch:
+    """All that it knows is saved in each checkpoint, so a resumed run finds the spikes of an uninterrupted one."""
+
+    spikes: list[Spike] = field(default_factory=list)
+    # These three are of ordinary steps only, so that one spike does not hide the next.
+    losses: list[float] = field(default_factory=list)
+    log_norms: list[float] = field(default_factory=list)
+    layers: list[Figures] = field(default_factory=list)
+    high_steps: int = 0  # How long the present spike has lasted.
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        return cls([*map(Spike.from_json, known.pop("spikes", ()))], **known)
+
+    def for_branch(self, *, has_same_data: bool) -> "SpikeWatch":
+        """A branch reports only its own spikes."""
+        if has_same_data and not self.high_steps:
+            return SpikeWatch([], self.losses, self.log_norms, self.layers)
+        return SpikeWatch()
+
+    def forget(self) -> None:
+        """Start to learn anew what is ordinary, as when the data changes."""
+        self.losses, self.log_norms, self.layers, self.high_steps = [], [], [], 0
+
+    def add_step(self, step: int, loss: float, norm: float, figures: Figures, *, is_skipped: bool) -> bool:
+        """Take a step whose figures are finite. Return whether `spikes` has changed."""
+        if not (jumps := self._jumps(loss, norm)):
+            has_ended, self.high_steps = self.high_steps > 0, 0
+            self.losses = [*self.losses, loss][-_WINDOW:]
+            self.log_norms = [*self.log_norms, math.log(norm)][-_WINDOW:]
+            self.layers = [*self.layers, figures][-_FEWEST_STEPS:]
+            if has_ended:
+                self.spikes[-1].until = step - 1
+            return has_ended
+        # A step that was skipped has changed nothing, so whatever follows it is a spike of its own.
+        is_new = not self.high_steps or self.spikes[-1].is_skipped
+        if is_new:
+            culprit = self._culprit(figures)
+            what = " and ".join(jumps) + (f", first in {culprit.name}" if culprit else "")
+            self.note(Spike(step, "jump", what, culprit.layer if culprit else None, is_skipped=is_skipped))
+        self.high_steps += 1
+        if self.high_steps == _WINDOW:
+            self.forget()
+        return is_new
+
+    def note(self, spike: Spike) -> None:
+        self.spikes[_MOST_SPIKES - 1 :] = []
+        self.spikes.append(spike)
+
+    def _jumps(self, loss: float, norm: float) -> list[str]:
+        if len(self.losses) < _FEWEST_STEPS:
+            return []
+        jumps, level = [], median(self.losses[-_LATEST:])
+        if _is_jump(loss, self.losses, max(_LEAST_LOSS_RISE, _LEAST_LOSS_SHARE * abs(level))):
+            jumps.append(f"the loss jumped from {level:.3g} to {loss:.3g}")
+        if _is_jump(math.log(norm), self.log_norms, math.log(_LEAST_NORM_FACTOR)):
+            usual = math.exp(median(self.log_norms[-_LATEST:]))
+            jumps.append(f"the gradient's norm jumped from {usual:.3g} to {norm:.3g}")
+        return jumps
+
+    def _culprit(self, figures: Figures) -> Culprit | None:
+        """A fault spreads forward through the activations, and from there back through the gradients."""
+        for layer, (name, words) in itertools.product(figures, ACTIVATIONS.items()):
+            factor = self._unusual_factor(figures, layer, f"{name}_rms")
+            if not 1 / _ACTIVATION_FACTOR < factor < _ACTIVATION_FACTOR:
+                return Culprit(layer, f"the {words} of {name_of_layer(layer)} ({factor:.3g} times its usual size)")
+        for layer in reversed(figures):
+            if (factor := self._unusual_factor(figures, layer, "grad_norm")) > _GRADIENT_FACTOR:
+                return Culprit(layer, f"the gradient of {name_of_layer(layer)} ({factor:.3g} times its usual size)")
+        return None
+
+    def _unusual_factor(self, figures: Figures, layer: str, name: str) -> float:
+        """Return a figure's ratio to its present level, or 1 if it often changes by that much."""
+        logs = [math.log(value) for each in self.layers if (value := each.get(layer, {}).get(name))]
+        if name not in figures[layer] or len(logs) < _LATEST:
+            return 1
+        factor = figures[layer][name] / math.exp(median(logs[-_LATEST:]))
+        usual_change = median(abs(after - before) for before, after in itertools.pairwise(logs))
+        return factor if not factor or abs(math.log(factor)) > _USUAL_CHANGES * usual_change else 1
+
+
+def _is_jump(value: float, earlier: list[float], least: float) -> bool:
+    """The noise is taken from the changes between steps, so that a falling curve does not count as noisy."""
+    if (rise := value - median(earlier[-_LATEST:])) <= least:
+        return False
+    changes = [after - before for before, after in itertools.pairwise(earlier)]
+    deviation = math.sqrt(sum(change**2 for change in changes) / len(changes) / 2)
+    largest_rise = max(earlier[at] - median(earlier[at - _LATEST : at]) for at in range(_LATEST, len(earlier)))
+    return rise > max(_DEVIATIONS * deviation, _TIMES_LARGEST_RISE * largest_rise)
