@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from executor.display.as_data import as_record, source_warnings
 from executor.display.drift_advice import Remedies, ask_about_drift, drift_advice
@@ -19,6 +20,7 @@ from executor.planning.staleness import undecided_drift
 from executor.planning.why import explain
 from executor.records.runs import RunRecord
 from executor.running.decisions import complete_old_records, record_acceptances
+from executor.secrets import without_secrets_in_flags
 from infra.storage.sharing import sharing
 from infra.table import printable, printable_lines
 
@@ -32,7 +34,16 @@ class Execution:
         refusal: Why it has failed, where that is not the failure of a step.
     """
 
-    def __init__(self, graph: Graph, flags: Flags, record: RunRecord, selection: Selection, remedies: Remedies) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        flags: Flags,
+        record: RunRecord,
+        selection: Selection,
+        remedies: Remedies,
+        command: list[str] | None = None,
+    ) -> None:
+        self._command = command  # The arguments of `python` that would run the experiment again.
         self._flags, self._record, self._remedies = flags, record, remedies
         self.report: str | None = None
         self.was_interrupted = False
@@ -122,13 +133,19 @@ class Execution:
 
         print(flush=True)
         with garbage_collection(True):
-            self.was_interrupted = run_plan(self._graph, plan, self._flags, self._write_record)
+            self.was_interrupted = run_plan(
+                self._graph, plan, self._flags, partial(self._write_record, is_under_way=True)
+            )
         print(run_summary(plan))
         return True
 
-    def _write_record(self) -> None:
-        self._record.content["warnings"] = source_warnings(self.plan)
-        self._record.write(as_record(self.plan), snapshot_of(self.plan), is_whole=not self.plan.graph.unplaced)
+    def _write_record(self, *, is_under_way: bool = False) -> None:
+        plan, content = self.plan, self._record.content
+        content["warnings"] = source_warnings(plan)
+        content["command"] = self._command and without_secrets_in_flags([*map(plan.mask, self._command)])
+        self._record.write(
+            as_record(plan), snapshot_of(plan), is_whole=not plan.graph.unplaced, is_under_way=is_under_way
+        )
 
     def _refuse(self, reason: str) -> None:
         self.refusal = reason

@@ -90,8 +90,8 @@ def choose_prefix(given: str | os.PathLike | None) -> str:
 
 def parse_flags(
     argv: Sequence[str], description: str | None, options: Callable[[argparse.ArgumentParser], None] | None
-) -> tuple[Flags, argparse.Namespace]:
-    """Return the executor's flags, and the values of the flags that the experiment added."""
+) -> tuple[Flags, argparse.Namespace, list[str]]:
+    """Return the executor's flags, the values of those that the experiment added, and which of these are defaults."""
     parser = Parser(description=description and printable_lines(description).replace("%(", "%%("))
     if options:
         options(parser)
@@ -103,7 +103,16 @@ def parse_flags(
         ) from None
     given = vars(parser.parse_args(argv))
     flags = Flags(**{field.name: given.pop(field.name) for field in fields(Flags)})
-    return flags, argparse.Namespace(**given)
+    defaults = [name for name, value in given.items() if str(value) == str(parser.get_default(name))]
+    return flags, argparse.Namespace(**given), defaults
+
+
+def without_decisions(arguments: list[str], *further: str) -> list[str]:
+    """Leave out the flags that would redo, accept or debug steps on a colleague's behalf, and `further` ones."""
+    decisions = ("--force", "--accept", "--debug", *further)
+    pairs = zip(["", *arguments], arguments, strict=False)
+    kept = [each for before, each in pairs if before not in decisions and each.partition("=")[0] not in decisions]
+    return [each for each in kept if each not in ("--force-drifted", "--accept-drifted")]
 
 
 def _add_executors_flags(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from executor.display.as_data import as_json
 from executor.display.drift_advice import Remedies
 from executor.execution import Execution, garbage_collection
 from executor.exits import FAILED, INTERRUPTED, OK, run_command
-from executor.flags import Flags, parse_flags
+from executor.flags import Flags, parse_flags, without_decisions
 from executor.graph import Graph
 from executor.planning.selection import Selection
 from executor.records.runs import RunRecord
@@ -37,7 +37,7 @@ def executor_main(
     arguments = sys.argv[1:] if argv is None else argv
 
     def work(report: dict[str, Any]) -> int:
-        flags, experiment_flags = parse_flags(arguments, description, options)
+        flags, experiment_flags, defaults = parse_flags(arguments, description, options)
         if max_concurrent is not None:
             require_int("max_concurrent", max_concurrent)
             flags.max_concurrent = min(max_concurrent, flags.max_concurrent or max_concurrent)
@@ -49,8 +49,10 @@ def executor_main(
             return _check_or_write_paths(graph, flags, report)
         values = {name: str(value) for name, value in vars(experiment_flags).items()}
         record = RunRecord.of_script(flags.prefix, [node.key for node in graph.nodes], description, values)
+        record.content["defaults"] = defaults
+        command = _command_to_repeat(flags) if argv is None and record.content["script"] else None
         selection = Selection.of(flags.run_only, flags.force, flags.accept)
-        execution = Execution(graph, flags, record, selection, Remedies.for_command(arguments))
+        execution = Execution(graph, flags, record, selection, Remedies.for_command(arguments), command)
         try:
             execution.run(may_ask=not flags.json)
         finally:
@@ -64,6 +66,11 @@ def executor_main(
         status = run_command(work, {"steps": []}, as_json="--json" in arguments)
     if status:
         sys.exit(status)
+
+
+def _command_to_repeat(flags: Flags) -> list[str]:
+    arguments = without_decisions(sys.orig_argv[1:], "--prefix", "--run-only", "--run_only")
+    return [*(each for each in arguments if each != "--json"), "--prefix", flags.prefix]
 
 
 def _check_or_write_paths(graph: Graph, flags: Flags, report: dict[str, Any]) -> int:

@@ -3,6 +3,7 @@
 from steps.analysis.compare import compare_step
 from steps.analysis.layout_search import layout_search_step, micro_batch_search_step
 from steps.analysis.magnitudes import scales_step
+from steps.analysis.stored_batches import Document, StoredBatch, load_batch
 from steps.analysis.stored_runs import Run, load_runs
 from steps.config.adapter import Lora
 from steps.config.batch_ramp import BatchRamp
@@ -71,6 +72,7 @@ __all__ = [
     "Component",
     "DeltaNet",
     "Distillation",
+    "Document",
     "Dpo",
     "EvalConfig",
     "HarnessTask",
@@ -99,6 +101,7 @@ __all__ = [
     "ScalingRules",
     "SkipOutliers",
     "Source",
+    "StoredBatch",
     "Task",
     "TensorBoardConfig",
     "TrackedRun",
@@ -130,6 +133,7 @@ __all__ = [
     "ladder_step",
     "layout_search_step",
     "learning_rate_search",
+    "load_batch",
     "load_model",
     "load_runs",
     "map_step",

@@ -128,6 +128,13 @@ class CatchesStop:
 
 
 @dataclass(frozen=True)
+class Debugging:
+    """The worker has opened a debugger at the driver's terminal."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
 class Spread:
     calls: list[bytes]
     max_parallel: int
@@ -155,7 +162,7 @@ class Ended:
     bad_input: bool = False  # The error was an `InputError`.
 
 
-Event = Output | Progress | Doing | Used | Alive | CatchesStop | Spread | Ended
+Event = Output | Progress | Doing | Used | Alive | CatchesStop | Debugging | Spread | Ended
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from executor.process import attempt
 from executor.process.channel import Channel
 from executor.process.family import handle_stops, unblock_stops
 from executor.process.imports import PlannedModules
-from executor.process.messages import STOP_SIGNALS, Ended, WorkerJob
+from executor.process.messages import STOP_SIGNALS, Debugging, Ended, WorkerJob
 from executor.process.pickling import dumps
 from executor.process.user_globals import Restorer
 from executor.process.watching import Watcher
@@ -38,6 +38,8 @@ def work(job: WorkerJob, channel: Channel, uses: Channel) -> None:
     unblock_stops()
     _set_up_environment(job)
     current, pid = attempt.begin(job, channel), os.getpid()
+    if job.is_debugged:
+        sys.addaudithook(lambda event, _: current._send(Debugging(pid)) if event == "pdb.Pdb" else None)
     gc.freeze()  # Only the objects that are made from here on are searched for finalisers.
     module_count, exit_handler_count = len(sys.modules), atexit._ncallbacks()
     ended = _call(job, current, watcher := Watcher(job, uses))

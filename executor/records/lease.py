@@ -26,10 +26,14 @@ def lease_seconds() -> float:
 
 
 def known_dead(holder: Holder) -> bool:
-    """Whether the holder's process is known to be dead. That can be checked only for a holder on this machine."""
-    if not holder.pid_space or holder.pid_space != machine.pid_space():
+    return has_ended(holder.pid, holder.pid_space, holder.process_start)
+
+
+def has_ended(pid: int, pid_space: str, start: str | None) -> bool:
+    """Whether a process is known to be dead. That can be checked only for a process on this machine."""
+    if not pid_space or pid_space != machine.pid_space():
         return False
-    return machine.process_start(holder.pid) not in (holder.process_start, "")
+    return machine.process_start(pid) not in (start, "")
 
 
 class LeaseWatch:

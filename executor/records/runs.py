@@ -14,6 +14,9 @@ import zlib
 from typing import Any
 
 from executor.records import layout
+from executor.records.lease import has_ended
+from executor.records.state import read_state
+from executor.records.status import is_running
 from executor.secrets import REMOVED, may_be_secret, scrubbed, scrubbed_value, without_secrets
 from infra import InputError, machine
 from infra.storage import read_each, store_for
@@ -54,11 +57,15 @@ class RunRecord:
         about: dict[str, Any] = {"script": file and os.path.basename(file), "arguments": {}, "description": description}
         return cls(prefix, [os.path.abspath(file or "."), sorted(names)], about)
 
-    def write(self, steps: list[dict[str, Any]], snapshot: dict[str, Any], *, is_whole: bool) -> None:
+    def write(
+        self, steps: list[dict[str, Any]], snapshot: dict[str, Any], *, is_whole: bool, is_under_way: bool = False
+    ) -> None:
         """Store the record. Unless `is_whole`, also list the last run's steps: an undecided search may need them."""
         url = _url(self._prefix, self.content["id"])
         store = store_for(url)
         self.content |= {"steps": steps, "snapshot": _pack(snapshot)}
+        driver = {"pid": os.getpid(), "pid_space": machine.pid_space(), "start": machine.process_start(os.getpid())}
+        self.content["driver"] = driver if is_under_way else None
         while True:  # Another variant of the experiment may be writing too, and its keys must not be lost.
             data, version = store.read_versioned(url) or (None, None)
             former: dict[str, Any] = {"steps": [], "earlier": []}
@@ -70,6 +77,25 @@ class RunRecord:
             if store.swap(url, layout.encode(self.content), version):
                 break
         self.has_news = self.has_news or _gist(former) != _gist(self.content)
+
+
+def is_queued(prefix: str, wanted: str) -> bool:
+    """Whether a run that is under way has yet to start the step with this name or path.
+
+    A driver that was killed on another machine cannot be told from one that is still at work.
+    """
+    for run in read_runs(prefix, damaged=[]):
+        if not (driver := run.get("driver")) or has_ended(driver["pid"], driver["pid_space"], driver["start"]):
+            continue
+        for step in run["steps"]:
+            if wanted in (step["name"], step["key"], layout.path_of(prefix, step["key"])) and step["state"] in (
+                "todo",
+                "resume",
+            ):
+                state = read_state(layout.path_of(prefix, step["key"]))
+                if not state or not (is_running(state) or state.updated > run["time"]):
+                    return True
+    return False
 
 
 def snapshot_in(run: dict[str, Any]) -> dict[str, Any] | None:

@@ -1,9 +1,13 @@
 """The state of the driver, which all the steps of one run share."""
 
+import contextlib
 import functools
+import signal
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import psutil
 
 from executor.backends import Backend
 from executor.display.progress import Reporter
@@ -30,6 +34,19 @@ class Driver:
     umask: int = field(default_factory=current_umask)
     stopping: threading.Event = field(default_factory=threading.Event)  # Steps should checkpoint and exit.
     aborting: threading.Event = field(default_factory=threading.Event)  # Steps should exit at once.
+    _debugger: psutil.Process | None = None
+
+    def note_debugger(self, pid: int) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._debugger = psutil.Process(pid)
+
+    def interrupt_debugger(self) -> bool:
+        """Pass Ctrl-C on to a worker that has opened a debugger, and return whether there is one."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._debugger:
+                self._debugger.send_signal(signal.SIGINT)
+                return True
+        return False
 
     @functools.cached_property
     def provenance(self) -> Provenance:

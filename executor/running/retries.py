@@ -11,7 +11,19 @@ from executor.graph import Node
 from executor.identity.local_files import content_digest
 from executor.identity.modules import is_installed
 from executor.planning.entry import Entry
-from executor.process.messages import Doing, Ended, Event, Kill, Output, Progress, Spread, Stop, Used, WorkerJob
+from executor.process.messages import (
+    Debugging,
+    Doing,
+    Ended,
+    Event,
+    Kill,
+    Output,
+    Progress,
+    Spread,
+    Stop,
+    Used,
+    WorkerJob,
+)
 from executor.records.activity import StopRequests
 from executor.records.clearing import begin_clearing
 from executor.records.content import content_id_of
@@ -209,7 +221,7 @@ class _Attempt:
     def _handle(self, rank: int, event: Event, send: Send) -> None:
         if isinstance(event, Output):
             self._show(Output(f"[rank {rank}] {event.line}") if len(self._hosts) > 1 else event)
-        elif isinstance(event, Used):
+        elif isinstance(event, Used | Debugging):
             self._show(event)
         elif isinstance(event, Progress):
             self._furthest_step = max(self._furthest_step, event.done)
@@ -227,12 +239,14 @@ class _Attempt:
             )
             self._pools[-1].start(self._hosts[rank], send)
 
-    def _show(self, event: Output | Progress | Used) -> None:
+    def _show(self, event: Output | Progress | Used | Debugging) -> None:
         mask = self._driver.plan.mask
         if isinstance(event, Output):
             self._log.add(line := mask(event.line))
             self._driver.reporter.output(self._node, line)
         elif isinstance(event, Used):
             self.observations.add(event)
+        elif isinstance(event, Debugging):
+            self._driver.note_debugger(event.pid)
         else:
             self._driver.reporter.progress(self._node, self._progress.count(event.done, event.total, mask(event.note)))

@@ -127,6 +127,8 @@ def _stop_on_signals(driver: Driver) -> Iterator[None]:
     stops, aborts = itertools.count(), itertools.count()
 
     def stop(number: int, frame: object) -> None:
+        if number == signal.SIGINT and driver.interrupt_debugger():
+            return
         for descriptor in terminals:
             if not os.isatty(descriptor):  # The terminal has hung up, and each write to it would fail.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

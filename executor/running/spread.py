@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from executor.backends import Backend, Host, Ticket
-from executor.process.messages import Event, Gathered, Kill, Output, Progress, Spread, Used, WorkerJob
+from executor.process.messages import Debugging, Event, Gathered, Kill, Output, Progress, Spread, Used, WorkerJob
 from executor.running.gang import Gang, Send
 from infra import InputError, ResourceConfig
 
@@ -22,7 +22,7 @@ class TaskPool:
         job: WorkerJob,
         backend: Backend,
         resources: ResourceConfig,
-        show: Callable[[Output | Progress | Used], None],
+        show: Callable[[Output | Progress | Used | Debugging], None],
         max_preemptions: int,
         confirm_lease: Callable[[], None],
     ) -> None:
@@ -99,7 +99,7 @@ class TaskPool:
         def handle(rank: int, event: Event, send: Send) -> None:
             if isinstance(event, Output):
                 self._show(Output(f"[task {index}] {event.line}"))
-            elif isinstance(event, Used):
+            elif isinstance(event, Used | Debugging):
                 self._show(event)
 
         self._confirm_lease()

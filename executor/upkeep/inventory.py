@@ -82,15 +82,17 @@ class Inventory:
                 self._search(link)
         self.steps.sort(key=lambda step: (step.state.name, step.state.updated))
 
-    def find(self, wanted: str, *, exactly: bool = False) -> Stored:
+    def find(self, wanted: str, *, exactly: bool = False, prefers_running: bool = False) -> Stored:
         """Find one step by its path, its name, the name of a search that chose it, or the first digits of its hash.
 
         Unless `exactly`, the beginning of a name will do too, as long as it is not the whole name of another step.
         """
         key = wanted.rstrip("/").removeprefix(f"{self.prefix}/")
         present = [step for step in self.steps if step.status != "removed"]
+        running = [step for step in present if prefers_running and step.state.name == key and step.status == "running"]
         matches = (
-            [step for step in self.steps if key == step.key or key.endswith(f"/{step.key}")]
+            running
+            or [step for step in self.steps if key == step.key or key.endswith(f"/{step.key}")]
             or [step for step in present if step.state.name == key]
             or self.chosen_by(key)
         )
@@ -118,8 +120,11 @@ class Inventory:
         """Return each key's name in the latest run that used it, or else in its state. Steps can be renamed."""
         return {step.key: step.state.name for step in self.steps} | self._names_in_runs()
 
-    def matching(self, pattern: str | None) -> list[Stored]:
-        """Return the steps whose names match a pattern, or whose path it is. The digits of a hash never match."""
+    def matching(self, pattern: str | None, *, by_new_names: bool = False) -> list[Stored]:
+        """Return the steps whose names match a pattern, or whose path it is. The digits of a hash never match.
+
+        With `by_new_names`, a step that was renamed is also matched by its name in the latest run that used it.
+        """
         present = [step for step in self.steps if step.status != "removed"]
         try:
             search = re.compile(pattern or "").search
@@ -127,10 +132,12 @@ class Inventory:
             if isinstance(pattern, str) and (named := [step for step in present if step.is_named(pattern)]):
                 return named
             raise InputError(f"{pattern!r} is not a regular expression: {error}") from None
+        new_names = self._names_in_runs() if by_new_names and pattern else {}
         return [
             step
             for step in present
-            if search(step.state.name) or search(_HASH.sub("", step.key)) or step.is_named(str(pattern))
+            if any(map(search, (step.state.name, new_names.get(step.key, step.state.name), _HASH.sub("", step.key))))
+            or step.is_named(str(pattern))
         ]
 
     def _names_in_runs(self) -> dict[str, str]:

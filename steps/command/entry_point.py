@@ -9,12 +9,13 @@ from executor.exits import run_command
 from executor.flags import Parser, add_prefix_flag, choose_prefix
 from infra.storage.sharing import sharing
 from steps.command import eval_and_sample, fit, plan_and_calibrate, recipe_and_train, tune
-from steps.command.prefix import cleanup, inspection, reporting, running_steps, verify
+from steps.command.prefix import batch, cleanup, inspection, reporting, running_steps, verify
 from steps.command.site import doctor, slurm
 
 _GROUPS = (
     inspection,
     running_steps,
+    batch,
     verify,
     reporting,
     cleanup,

@@ -38,6 +38,11 @@ class Branch(IdentityConfig):
     # The parent's config, if it may have kept no checkpoint at `step`. None of its inputs is run or waited for.
     parent: Any = runtime_field(default=None, metadata={ADDED: None})
 
+    def still_read(self, drawn: dict[str, int]) -> dict[str, int]:
+        """Take the parent's position in each component, and leave out the names that now stand for other tokens."""
+        new_data = [name for name, tokens in self.read_before if tokens is None]
+        return {name: count for name, count in drawn.items() if name not in new_data}
+
     @property
     def parent_step(self) -> Any:
         """The step that `run` stands for, in a config whose markers are not yet resolved."""

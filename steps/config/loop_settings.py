@@ -1,5 +1,6 @@
 """The settings of the training loop: its checkpoints, its layout on the devices, and its evaluations."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,14 +49,16 @@ class TrainerConfig(IdentityConfig):
     # The number of steps in one call to the devices. Raise it if steps are so short that devices wait for the host.
     steps_per_dispatch: int = runtime_field(default=1)
     # How many steps lie between two rows with the statistics of each layer. True is 20, or a thousandth of the run if
-    # that is more. With False, the layers are not measured at all.
+    # that is more, rounded up to a multiple of `log_every`. With False, the layers are not measured at all.
     layer_statistics: bool | int = runtime_field(default=True, metadata={ADDED: True})
     # The first and the last step to trace. The trace is written to profile/.
     profile_steps: tuple[int, int] | None = runtime_field(default=None)
     compile_cache: Any = runtime_field(default=None)  # The folder or URL of JAX's compilation cache.
 
     def steps_per_measurement(self, steps: int) -> int | None:
-        return max(20, steps // 1000) if self.layer_statistics is True else self.layer_statistics or None
+        if self.layer_statistics is True:
+            return math.ceil(max(20, steps // 1000) / self.log_every) * self.log_every
+        return self.layer_statistics or None
 
     def check_config(self) -> None:
         require_number("z_loss_weight", self.z_loss_weight)

@@ -13,14 +13,17 @@ FORMAT = 1
 SPIKES_FILE = "spikes.json"
 _MOST_DESCRIBED = 10
 
+# A "jump" is one of the loss or of the gradient's norm. "untrained" is a divergence that no single batch has caused.
+Kind = Literal["jump", "non-finite", "untrained"]
+
 
 @dataclass
 class Spike:
     step: int
-    # A "jump" is one of the loss or of the gradient's norm. "untrained" is a divergence that no single batch caused.
-    kind: Literal["jump", "non-finite", "untrained"]
+    kind: Kind
     what: str  # What happened, and where first, in words.
     layer: str | None = None  # As in the names of the metrics `layer/LAYER/...`.
+    figure: str | None = None  # The last part of that name, for the figure in which it began.
     until: int | None = None  # The last step of a jump, once the run has come back to where it was.
     is_skipped: bool = False  # Whether the optimizer left the step's update out.
 

@@ -61,4 +61,4 @@ def read_seconds(run: str) -> dict[str, float] | None:
 def describe_seconds(seconds: Mapping[str, float]) -> str:
     total = sum(seconds.values())
     shares = ", ".join(f"{activity} {spent / total:.1%}" for activity, spent in seconds.items())
-    return f"it took {format_seconds(total)}: {shares}"
+    return f"{format_seconds(total)} in all: {shares}"

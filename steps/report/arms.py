@@ -14,12 +14,16 @@ from infra import InputError
 from infra.storage import read_each
 from steps.formats.metrics_file import read_lines
 from steps.formats.run_result import read_result
+from steps.formats.spikes_file import Spike, branch_around, describe_spikes, read_spikes
 from steps.formats.tokens.cache_description import read_description
-from steps.report.curves import thin
+from steps.report.curves import thin, thin_layers
 
 Arm = dict[str, Any]
 
 _MOST_NUMBERS_ON_PAGE = 600_000
+_MOST_NUMBERS_IN_HEAT_MAPS = 300_000
+_MOST_HEAT_MAPS = 20  # Runs that have spiked come first.
+_MOST_MARKS = 30  # Of spikes on one run's curves.
 # The inputs of a step that is not a search count as a sweep only if a field has at least this many values.
 _FEWEST_SWEEP_VALUES = 3
 
@@ -31,7 +35,15 @@ def read_arms(prefix: str, steps: list[dict[str, Any]], specs: dict[str, StepSpe
     """
     runs = [step for step in steps if step["key"] in specs and "flops" in step["work"].get("training", {})]
     folders = [path_of(prefix, step["key"]) for step in runs]
-    curves = read_each(lambda folder: thin(read_lines(folder), _MOST_NUMBERS_ON_PAGE // len(runs)), folders)
+    spikes = read_each(_spikes_in, folders)
+    mapped = sorted(folders, key=lambda folder: not spikes[folder])[:_MOST_HEAT_MAPS]
+
+    def read_curves(folder: str) -> dict[str, Any]:
+        data, steps = read_lines(folder), [spike.step for spike in spikes[folder][-_MOST_MARKS:]]
+        layers = thin_layers(data, _MOST_NUMBERS_IN_HEAT_MAPS // len(mapped), steps) if folder in mapped else {}
+        return thin(data, _MOST_NUMBERS_ON_PAGE // len(runs)) | {"layers": layers}
+
+    curves = read_each(read_curves, folders)
     configs = _differing_fields([specs[step["key"]].identity | specs[step["key"]].recorded for step in runs])
     groups: dict[Any, int] = {}
     texts: dict[Any, int] = {}
@@ -40,10 +52,27 @@ def read_arms(prefix: str, steps: list[dict[str, Any]], specs: dict[str, StepSpe
         group = groups.setdefault((re.sub(r"-seed\d+$", "", step["name"]), *_without_seed(config).items()), len(groups))
         about = {"key": step["key"], "label": label, "state": step["state"], "group": group, "config": config}
         about["is_stale"] = bool(step["drift"] or step["stale_input"])
+        about["spikes"] = _describe_spikes(step, spikes[folder])
         tokenizer = next(filter(None, map(tokenizer_of, [step["key"], *_data_inputs(specs[step["key"]])])), None)
         arms.append(about | {"size": step["work"]["training"], "tokenizer": tokenizer} | curves[folder])
         arms[-1]["text"] = texts.setdefault(_held_out_text(specs[step["key"]]), len(texts))
     return arms
+
+
+def _spikes_in(folder: str) -> list[Spike]:
+    with contextlib.suppress(InputError):  # The step's row says that it is damaged.
+        return read_spikes(folder)
+    return []
+
+
+def _describe_spikes(step: dict[str, Any], spikes: list[Spike]) -> dict[str, Any] | None:
+    if not spikes:
+        return None
+    return {
+        "marks": [{"step": each.step, "layer": each.layer, "figure": each.figure} for each in spikes[-_MOST_MARKS:]],
+        "lines": list(describe_spikes(spikes)),
+        "branch": branch_around(step["name"], spikes, is_finished=step["state"] in ("done", "cached", "diverged")),
+    }
 
 
 def _held_out_text(spec: StepSpec) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 // The charts, drawn by Plotly.
 
 const COLOURS = ["#2f6fde", "#e8710a", "#1a9c6b", "#d1395c", "#8456d6", "#0f9bb5", "#b38b00", "#c453b4", "#5b6b82", "#6aa121"];
+const ALARM = "#d1395c";
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const colourOf = (index) => COLOURS[index % COLOURS.length];
 const lineOf = (index, width) => ({ color: colourOf(index), dash: DASHES[Math.floor(index / COLOURS.length) % DASHES.length], width });
@@ -96,9 +97,9 @@ class Curves {
   draw() {
     const arms = this.arms.filter((arm) => this.shown.has(arm));
     const each = (...how) => arms.map((arm) => this.trace(arm, ...how));
-    const draw = (name, traces, yaxis = {}) => {
+    const draw = (name, traces, yaxis = {}, shapes = []) => {
       const xaxis = { title: { text: this.axis, standoff: 4 }, exponentformat: this.axis === "FLOPs" ? "e" : "B" };
-      plot(this.charts[name], traces, { showlegend: false, xaxis: { ...xaxis, type: this.log ? "log" : "linear" }, yaxis });
+      plot(this.charts[name], traces, { showlegend: false, xaxis: { ...xaxis, type: this.log ? "log" : "linear" }, yaxis, shapes });
     };
     const loss = this.log ? { type: "log" } : { type: "linear" };
     const fitted = (...how) => (this.log ? loss : { ...loss, ...usefulRange(...how) });
@@ -106,7 +107,7 @@ class Curves {
     if (this.metric) draw("held-out", scores, fitted(scores, ceilingOf(this.arms)));
     const means = each("training", "train/loss").map((trace) => ({ ...trace, y: smoothed(trace.y) }));
     const peaks = each("training", "peak", { opacity: Math.min(0.18, 0.5 / arms.length), hoverinfo: "skip" });
-    draw("training", [...peaks, ...means], fitted(means, ceilingOf(this.arms), 1 / 25));
+    draw("training", [...peaks, ...means], fitted(means, ceilingOf(this.arms), 1 / 25), this.spikeMarks(arms));
     const rates = each("training", "optim/learning_rate");
     const apart = this.log || spread(rates.map((trace) => Math.max(0, ...trace.y))) > 30;
     draw("rate", rates, { exponentformat: "e", ...(apart ? { type: "log" } : { rangemode: "tozero" }) });
@@ -115,8 +116,17 @@ class Curves {
     draw("throughput", speeds, { rangemode: "tozero" });
     const norms = each("training", "grad/norm", { opacity: 0.7 });
     const ticks = spread(norms.flatMap((trace) => trace.y)) < 100 ? { dtick: "D2", minorloglabels: "complete" } : {};
-    draw("norm", norms, { type: "log", ...ticks });
+    draw("norm", norms, { type: "log", ...ticks }, this.spikeMarks(arms));
     if (this.loaded) draw("load", this.experts(this.loaded), { rangemode: "tozero", tickformat: ".0%" });
+  }
+
+  // A dotted line in the run's colour, under a triangle.
+  spikeMarks(arms) {
+    return arms.flatMap((arm) => (arm.spikes?.marks ?? []).map(({ step }) => {
+      const x = step * X_AXES[this.axis](arm.size);
+      const label = { text: "▼", textposition: "end", textangle: 0, xanchor: "center", yanchor: "middle", font: { color: ALARM } };
+      return { type: "line", name: "spike", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: colourOf(arm.group), width: 1, dash: "dot" }, label };
+    }));
   }
 
   experts(arm) {
@@ -160,7 +170,7 @@ function sweepChart(sweep, armsByKey) {
     ];
   });
   const diverged = points.filter((point) => point.score === Infinity).map((point) => ({ ...point, score: 0 }));
-  const cross = { symbol: "x", color: "#d1395c", size: 10 };
+  const cross = { symbol: "x", color: ALARM, size: 10 };
   traces.push(dots(diverged, { name: "diverged", yaxis: "y2", marker: cross, hoverinfo: "x+name", showlegend: false }));
   const ring = { symbol: "circle-open", color: themed("--ink"), size: 16 };
   traces.push(dots(sound.filter((point) => point.key === sweep.winner), { name: "chosen", marker: ring, hoverinfo: "skip" }));

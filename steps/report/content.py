@@ -21,7 +21,8 @@ def gather(prefix: str, run: dict[str, Any]) -> dict[str, Any]:
     current = {node.key for node, entry in plan.entries.items() if entry.state == "cached" and not entry.stale_source}
     others = [each for each in reversed(stored) if each.key in current and each.key not in trained]
     return {
-        **{name: run[name] for name in ("script", "arguments", "description", "who")},
+        **{name: run[name] for name in ("script", "description", "who")},
+        "flags": given_flags(run),
         "time": time.time(),
         "warnings": run.get("warnings", []),
         "costs": describe_costs(plan, steps),
@@ -32,6 +33,12 @@ def gather(prefix: str, run: dict[str, Any]) -> dict[str, Any]:
         **read_summaries(others),
         **read_figures(others),
     }
+
+
+def given_flags(run: dict[str, Any]) -> list[str]:
+    """A flag that was left at its default says nothing true, since the experiment may choose another value for it."""
+    given = {name: value for name, value in run["arguments"].items() if name not in run.get("defaults", ())}
+    return [f"{name}={value}" for name, value in given.items() if value not in ("None", "False")]
 
 
 def _without_studies(steps: list[dict[str, Any]], finished: list[Stored]) -> list[dict[str, Any]]:

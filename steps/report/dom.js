@@ -17,8 +17,8 @@ const pill = (state, text = state) => html("span", { class: "pill", "data-state"
 const faint = (text) => html("span", { class: "faint" }, text);
 const card = (title, ...children) => html("div", { class: "card" }, html("h3", { class: "row" }, title), children);
 
-function choice(label, options, onchange) {
-  const items = options.map((text, index) => html("option", { value: index }, text));
+function choice(label, options, onchange, selected = 0) {
+  const items = options.map((text, index) => html("option", { value: index, selected: index === selected }, text));
   return html("select", { "aria-label": label, onchange: (event) => onchange(Number(event.target.value)) }, items);
 }
 

@@ -3,6 +3,7 @@
 const content = JSON.parse(document.getElementById("content").textContent);
 const MOST_CURVES = 20;
 const MOST_FAILURES = 20;
+const MOST_UNFOLDED = 2;
 const MOST_ROWS = 1000;
 
 const measure = measureFor(content.arms);
@@ -32,7 +33,6 @@ function warnings() {
   const say = (state, text) => html("div", { class: "warning", "data-state": state }, text);
   const some = (steps) => steps.slice(0, 5).map((step) => step.name).join(", ") + (steps.length > 5 ? ", …" : "");
   const lines = [
-    ["failed", "Failed", (step) => step.state === "failed"],
     ["failed", "Has a record that cannot be read", (step) => step.state === "unreadable"],
     ["resume", "Stopped before the end", (step) => step.state === "resume"],
     ["diverged", "Diverged", (step) => step.state === "diverged"],
@@ -49,16 +49,42 @@ function warnings() {
   return all.length && html("section", {}, all);
 }
 
+// Only the first few are open, so that the verdict stays near the top.
+function folded(cards, noun) {
+  const rest = cards.slice(MOST_UNFOLDED);
+  return [cards.slice(0, MOST_UNFOLDED), rest.length > 0 && html("details", {}, html("summary", {}, plural(rest.length, `more ${noun}`)), rest)];
+}
+
+const command = (text) => html("pre", { class: "command" }, text);
+
 function failures() {
-  const body = (step) => [html("p", {}, step.reason), step.log && [faint("The end of its log:"), html("pre", {}, step.log)]];
+  const repeat = ({ repeat }) => (repeat
+    ? [faint("To repeat it:"), command(repeat.command), faint(`For a debugger at the error, on one machine, add ${repeat.debug}`)]
+    : faint("To repeat it, run its experiment again."));
+  const body = (step) => [html("p", {}, step.reason), step.log && html("pre", { class: "log" }, step.log), repeat(step)];
   const failed = content.steps.filter((step) => step.state === "failed");
   const note = failed.length > MOST_FAILURES && faint(`These are the first ${MOST_FAILURES}. For the others, use stepstone logs.`);
-  return failed.length && section("Failures", note, failed.slice(0, MOST_FAILURES).map((step) => card(step.key, body(step))));
+  return failed.length && section("Failures", note, folded(failed.slice(0, MOST_FAILURES).map((step) => card(step.key, body(step))), "failure"));
+}
+
+function spikes() {
+  const body = ({ lines, branch }) => [lines.map((line) => html("p", {}, line)), branch && [faint("To train on without those batches:"), command(branch)]];
+  const cards = content.arms.filter((arm) => arm.spikes).map((arm) => card([armName(arm), pill(arm.state)], body(arm.spikes)));
+  return cards.length && section("Spikes", null, folded(cards, "run"));
+}
+
+function layers() {
+  const map = new HeatMap(content.arms);
+  if (!map.arm) return null;
+  map.draw();
+  const run = choice("run of the layers", map.arms.map((arm) => arm.label), (index) => map.set({ arm: map.arms[index] }));
+  const figure = choice("figure", map.figures, (index) => map.set({ figure: map.figures[index] }), map.figures.indexOf(map.figure));
+  const note = map.arms.length < arms.length && faint(`It has ${whole(map.arms.length)} of the ${plural(arms.length, "run")}.`);
+  return section("Layers", note, card([run, figure], map.chart));
 }
 
 function header() {
-  const given = Object.entries(content.arguments).filter(([, value]) => !["None", "False"].includes(value));
-  const origin = [content.script, ...given.map(([name, value]) => `${name}=${value}`), content.who, date(content.time)];
+  const origin = [content.script, ...content.flags, content.who, date(content.time)];
   const counts = [...groupBy(content.steps, (step) => step.state)].map(([state, steps]) => pill(state, `${whole(steps.length)} ${state}`));
   const seconds = content.steps.reduce((sum, step) => sum + (step.seconds ?? 0), 0);
   const { spent, to_pay } = content.costs;
@@ -199,9 +225,10 @@ function restarts() {
   return section("Attempts", faint(`${plural(preemptions, "preemption")}, ${plural(lost, "step")} known to be lost`), table(columns, rows.slice(0, MOST_ROWS)));
 }
 
-const parts = [header, verdicts, warnings, failures, results, training, summaries, sweeps, differences, figures, steps, restarts];
+const parts = [header, failures, spikes, verdicts, warnings, results, training, layers, summaries, sweeps, differences, figures, steps, restarts];
 document.querySelector("main").append(...parts.map((part) => part()).filter(Boolean));
 for (const each of document.querySelectorAll("section[id]")) {
   document.querySelector("nav").append(html("a", { href: `#${each.id}` }, each.querySelector("h2").textContent));
 }
+for (const log of document.querySelectorAll(".log")) log.scrollTop = log.scrollHeight;
 Promise.allSettled(drawing).then(() => (document.body.dataset.ready = "true"));

@@ -11,7 +11,7 @@ from infra.storage import store_for
 from steps.report.content import gather
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("dom.js", "charts.js", "graph.js", "page.js")
+_SCRIPTS = ("dom.js", "charts.js", "heat_map.js", "graph.js", "page.js")
 
 
 def write_page(prefix: str, run: dict[str, Any], url: str | None = None) -> str:

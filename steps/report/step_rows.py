@@ -1,5 +1,7 @@
 """What the page says of each step. States, reasons and drift come from the planner's own code, run on the store."""
 
+import re
+import shlex
 from collections import defaultdict
 from typing import Any
 
@@ -15,7 +17,10 @@ from executor.records.status import attempts_at, seconds_spent
 
 Row = dict[str, Any]
 
-_MOST_LOGS, _LOG_LINES, _LOG_CHARACTERS = 20, 60, 2**14
+_MOST_LOGS = 20
+_LOG_LINES = 60
+_TRACEBACK_LINES = 300  # A traceback is shown from its start, if that is no further back.
+_LOG_CHARACTERS = 2**15
 
 
 def step_rows(plan: StoredPlan, run: dict[str, Any]) -> list[Row]:
@@ -36,12 +41,28 @@ def step_rows(plan: StoredPlan, run: dict[str, Any]) -> list[Row]:
         else:
             row = step
         rows[step["key"]] = row
-    failed = [row for row in rows.values() if row["state"] == "failed" and row.get("attempts")]
-    for row in failed[:_MOST_LOGS]:
-        row["log"] = end_of_log(entries[row["key"]].node.path, row["attempts"][-1]["epoch"], _LOG_LINES)[
-            -_LOG_CHARACTERS:
-        ]
+    for row in [row for row in rows.values() if row["state"] == "failed"][:_MOST_LOGS]:
+        row["repeat"] = _how_to_repeat(row["name"], run.get("command"))
+        if row.get("attempts"):
+            row["log"] = _end_with_traceback(entries[row["key"]].node.path, row["attempts"][-1]["epoch"])
     return list(rows.values())
+
+
+def _how_to_repeat(name: str, command: list[str] | None) -> dict[str, str] | None:
+    """A notebook has no command."""
+    pattern = "^" + re.sub(r"[^\w/-]", lambda found: re.escape(found[0]), name) + "$"
+    if not command:
+        return None
+    return {
+        "command": shlex.join(["python", *command, "--run-only", pattern]),
+        "debug": shlex.join(["--debug", pattern]),
+    }
+
+
+def _end_with_traceback(path: str, attempt_number: int) -> str:
+    lines = end_of_log(path, attempt_number, _TRACEBACK_LINES).split("\n")
+    starts = [number for number, line in enumerate(lines) if "Traceback (most recent call last)" in line]
+    return "\n".join(lines[min([max(len(lines) - _LOG_LINES, 0), *starts[-1:]]) :])[-_LOG_CHARACTERS:]
 
 
 def describe_costs(plan: StoredPlan, rows: list[Row]) -> dict[str, str]:

@@ -18,6 +18,7 @@ from steps.formats.skipped_steps import SKIPPED
 from steps.formats.spikes_file import branch_around, describe_spikes, read_spikes
 from steps.formats.summary_file import write_summary
 from steps.formats.time_spent import LOST, UNMEASURED, Stopwatch, describe_seconds, read_seconds, write_seconds
+from steps.formats.tokens.pair_places import write_places
 from steps.training.checks.epochs import check_epochs
 from steps.training.own_code.stored_blocks import prepare_to_store
 from steps.training.replay import after_replay, train_after_replay
@@ -67,6 +68,8 @@ def train_in_worker(run: ResolvedRun) -> None:
 
     from steps.core.loop.main_loop import Control
 
+    if jax.process_index() == 0:
+        write_places(run.folder, run.data.mixture)
     store_code = prepare_to_store(run.update.model) if run.update.model.has_own_block else None
 
     def progress(step: int, row: dict[str, Any]) -> None:

@@ -62,13 +62,14 @@ def counting_mixture(folder):
 
 
 def tiny_config(model=DENSE, data=None, *, trainer=None, **changes):
+    """The statistics of the layers make a tiny step a third slower to compile, so only some tests ask for them."""
     config = TrainConfig(
         model=model,
         data=data,
         steps=10,
         batch_size=8,
         optimizer=AdamConfig(learning_rate=1e-2, warmup=2),
-        trainer=TrainerConfig(**{"z_loss_weight": 1e-2, **(trainer or {})}),
+        trainer=TrainerConfig(**{"z_loss_weight": 1e-2, "layer_statistics": False, **(trainer or {})}),
         eval=EvalConfig(steps_per_eval=5),
     )
     return replace(config, **changes)

@@ -1,6 +1,7 @@
 """The subcommands that only read: ls, show and diff."""
 
 import argparse
+import contextlib
 import difflib
 import json
 import shlex
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from executor.exits import OK
+from executor.flags import without_decisions
 from executor.identity.observed import WORKING_FOLDER, shown_name
 from executor.planning.changes import changes, without_detail
 from executor.records.activity import read_activity
@@ -25,15 +27,18 @@ from infra.storage import read_each
 from infra.table import columns
 from infra.units import format_bytes, format_seconds
 from steps.command.base import STEP_HELP, Command, Report, open_inventory, show_lines
+from steps.formats.spikes_file import SPIKES_FILE, Spike, branch_around, describe_spikes, read_spikes, summarise_spikes
+from steps.formats.time_spent import describe_seconds, read_seconds
+from steps.training.model_source import is_stored_run
 
-_DECISIONS = ("--force", "--accept", "--debug")
 _PROVENANCE = ("who", "adopted", "python", "packages")
 
 
 def ls(arguments: argparse.Namespace, report: Report) -> int:
     inventory = open_inventory(arguments)
-    steps, drift = {step.path: step for step in inventory.matching(arguments.pattern)}, stored_drift(inventory)
-    report["steps"] = list(read_each(lambda path: _overview(steps[path], drift), steps).values())
+    steps = {step.path: step for step in inventory.matching(arguments.pattern, by_new_names=True)}
+    drift, names = stored_drift(inventory), inventory.recorded_names()
+    report["steps"] = list(read_each(lambda path: _overview(steps[path], drift, names), steps).values())
     rows = [
         (
             _state_text(row),
@@ -41,11 +46,11 @@ def ls(arguments: argparse.Namespace, report: Report) -> int:
             format_seconds(row["age_seconds"]),
             format_bytes(row["bytes"]),
             row["holder"] or "",
-            row["progress"]["summary"] if row["progress"] else "",
+            "; ".join(_notes(step, row)),
         )
         for step, row in zip(steps.values(), report["steps"], strict=True)
     ]
-    show_lines(arguments, columns([("STATE", "PATH", "AGE", "SIZE", "HOLDER", "PROGRESS"), *rows]))
+    show_lines(arguments, columns([("STATE", "PATH", "AGE", "SIZE", "HOLDER", "NOTES"), *rows]))
     return OK
 
 
@@ -53,7 +58,7 @@ def show(arguments: argparse.Namespace, report: Report) -> int:
     inventory = open_inventory(arguments)
     step = inventory.find(arguments.step)
     state, spec = step.state, _spec(step)
-    report |= _overview(step, stored_drift(inventory)) | {
+    report |= _overview(step, stored_drift(inventory), inventory.recorded_names()) | {
         "digest": state.digest,
         "version": spec.version,
         "config": {kind: getattr(spec, kind) for kind in ("identity", "recorded", "runtime")},
@@ -66,6 +71,7 @@ def show(arguments: argparse.Namespace, report: Report) -> int:
         "checkpoint": state.checkpoint and state.checkpoint.step,
         "result": state.result,
         "attempts": [stored_fields(ending) for ending in all_endings(step.path, state)],
+        "seconds": read_seconds(step.path) if is_stored_run(state.spec) else None,
         "accepted_drifts": len(state.accepted),
         "value": state.result and read_value(step.path, state.result),
         "repeat": _how_to_repeat(inventory.prefix, state.result.provenance) if state.result else None,
@@ -94,12 +100,12 @@ def diff(arguments: argparse.Namespace, report: Report) -> int:
     return OK
 
 
-def _overview(step: Stored, drift: dict[str, list[str]]) -> dict[str, Any]:
+def _overview(step: Stored, drift: dict[str, list[str]], names: dict[str, str]) -> dict[str, Any]:
     state = step.state
     sizes = state.result.outputs if state.result else own_files(step.path)
     activity = read_activity(step.path, state) if step.status == "running" else None
     return {
-        "name": state.name,
+        "name": names[step.key],
         "output_path": step.path,
         "state": step.label,
         "age_seconds": step.age_seconds,
@@ -108,7 +114,23 @@ def _overview(step: Stored, drift: dict[str, list[str]]) -> dict[str, Any]:
         "pinned": state.pinned,
         "drift": drift.get(step.key, []),
         "progress": activity and {**vars(activity), "summary": str(activity)},
+        "spikes": _spikes_of(step) if SPIKES_FILE in sizes else [],
     }
+
+
+def _spikes_of(step: Stored) -> list[Spike]:
+    with contextlib.suppress(InputError):  # `verify` reports damage.
+        return read_spikes(step.path) if is_stored_run(step.state.spec) else []
+    return []
+
+
+def _notes(step: Stored, overview: Report) -> Iterator[str]:
+    if overview["progress"]:
+        yield overview["progress"]["summary"]
+    if overview["spikes"]:
+        yield summarise_spikes(overview["spikes"])
+    if overview["name"] != step.state.name:
+        yield f"now named {overview['name']}"
 
 
 def _state_text(overview: Report) -> str:
@@ -140,6 +162,7 @@ def _detail_lines(step: Stored, report: Report) -> Iterator[str]:
     state = step.state
     facts = {"path": step.path, "state": _state_text(report), "size": format_bytes(report["bytes"])}
     facts |= {name: report[name] for name in ("holder", "version", "checkpoint", "accepted_drifts") if report[name]}
+    facts |= {"time": describe_seconds(report["seconds"])} if report["seconds"] else {}
     if result := state.result:
         facts |= {"result": result.id, "finished": time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(result.finished))}
         facts |= {"took": format_seconds(seconds_spent(state, attempts_at(step.path, state)))} if result.started else {}
@@ -147,6 +170,9 @@ def _detail_lines(step: Stored, report: Report) -> Iterator[str]:
         facts |= {name: _one_line(result.provenance[name]) for name in _PROVENANCE if name in result.provenance}
     yield from columns([(name.replace("_", " "), str(value)) for name, value in facts.items()])
     sections: dict[str, list[Any]] = {"drift": [(text,) for text in report["drift"]]}
+    branch = branch_around(report["name"], report["spikes"], is_finished=bool(state.result))
+    sections["spikes"] = [(text,) for text in describe_spikes(report["spikes"])]
+    sections["to train on without those batches"] = [(branch,)] if branch else []
     sections |= {f"{kind} values": sorted(values.items()) for kind, values in report["config"].items()}
     sections["lineage"] = [(each["path"], each["since"]) for each in report["lineage"]]
     sections["used by"] = [(key,) for key in report["used_by"]]
@@ -172,7 +198,7 @@ def _detail_lines(step: Stored, report: Report) -> Iterator[str]:
 def _how_to_repeat(prefix: str, provenance: dict[str, Any]) -> dict[str, Any] | None:
     if "command" not in provenance:
         return None
-    arguments = _without_decisions(provenance.get("python_command", provenance["command"]))
+    arguments = without_decisions(provenance.get("python_command", provenance["command"]))
     return {
         "command": shlex.join(["python", *arguments]) if arguments else None,
         "folder": provenance.get("folder"),
@@ -181,13 +207,6 @@ def _how_to_repeat(prefix: str, provenance: dict[str, Any]) -> dict[str, Any] | 
         "diff": read_diff(prefix, digest) if (digest := provenance.get("git_diff")) else None,
         "other_edits": provenance.get("other_edits", []),
     }
-
-
-def _without_decisions(arguments: list[str]) -> list[str]:
-    """Leave out the flags that would redo, accept or debug steps on a colleague's behalf."""
-    pairs = zip(["", *arguments], arguments, strict=False)
-    kept = [each for before, each in pairs if before not in _DECISIONS and each.partition("=")[0] not in _DECISIONS]
-    return [each for each in kept if each not in ("--force-drifted", "--accept-drifted")]
 
 
 def _commands_to_repeat(repeat: dict[str, Any]) -> Iterator[str]:
@@ -223,7 +242,7 @@ def _diff_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 COMMANDS = [
-    Command("ls", "list the steps, with their state, age, size, holder and progress", _ls_arguments, ls),
+    Command("ls", "list the steps, with their state, age, size, holder, progress and spikes", _ls_arguments, ls),
     Command("show", "a step's config and lineage, and how to repeat it", _step_argument, show),
     Command("diff", "how two steps were made differently", _diff_arguments, diff),
 ]

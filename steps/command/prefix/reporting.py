@@ -14,6 +14,7 @@ from infra.errors import suggest
 from infra.storage import normalise
 from infra.table import printable
 from steps.command.base import Command, Report, show_lines
+from steps.report.content import given_flags
 from steps.report.page import write_page
 
 _MOST_LISTED = 10
@@ -50,8 +51,7 @@ def _is_named(run: dict[str, Any], wanted: str) -> bool:
 
 
 def _describe(run: dict[str, Any]) -> str:
-    given = [f"{name}={value}" for name, value in run["arguments"].items() if value not in ("None", "False")]
-    return " ".join([_name(run), *given, f"({run['who']})"])
+    return " ".join([_name(run), *given_flags(run), f"({run['who']})"])
 
 
 def _arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,20 +5,25 @@ import sys
 import time
 
 from executor.exits import OK
+from executor.flags import choose_prefix
 from executor.process.messages import CHECKPOINT_GRACE_SECONDS
 from executor.records.activity import request_stop, seconds_between_checks
 from executor.records.logs import LogReader
+from executor.records.runs import is_queued
 from executor.records.state import State, read_state
 from executor.records.status import is_running
-from executor.upkeep.inventory import Inventory, Stored
+from executor.upkeep.inventory import Stored
 from infra import InputError
+from infra.table import printable
 from steps.command.base import STEP_HELP, Command, Report, open_inventory, show_lines
 
 _PATIENCE_SECONDS = CHECKPOINT_GRACE_SECONDS + 60
 
 
 def logs(arguments: argparse.Namespace, report: Report) -> int:
-    step = _find_preferring_running(open_inventory(arguments), arguments.step)
+    if arguments.follow:
+        _wait_while_queued(arguments)
+    step = open_inventory(arguments).find(arguments.step, prefers_running=True)
     reader, texts = LogReader(step.path), dict[int, str]()
     while True:
         goes_on = arguments.follow and _running_state(step.path)  # If not, the log below is already whole.
@@ -37,7 +42,7 @@ def logs(arguments: argparse.Namespace, report: Report) -> int:
 
 
 def stop(arguments: argparse.Namespace, report: Report) -> int:
-    step = _find_preferring_running(open_inventory(arguments), arguments.step, exactly=True)
+    step = open_inventory(arguments).find(arguments.step, exactly=True, prefers_running=True)
     if not (step.is_leased and (holder := step.state.holder)):
         raise InputError(f"{step.key} is not running, but {step.label}; `stepstone ls` shows which steps are")
     request_stop(step.path, holder)
@@ -64,9 +69,12 @@ def stop(arguments: argparse.Namespace, report: Report) -> int:
     return OK
 
 
-def _find_preferring_running(inventory: Inventory, wanted: str, *, exactly: bool = False) -> Stored:
-    running = [step for step in inventory.steps if step.state.name == wanted and step.status == "running"]
-    return running[0] if len(running) == 1 else inventory.find(wanted, exactly=exactly)
+def _wait_while_queued(arguments: argparse.Namespace) -> None:
+    prefix, wanted = choose_prefix(arguments.prefix), arguments.step.rstrip("/")
+    if is_queued(prefix, wanted):
+        print(printable(f"Waiting for {wanted} to start."), file=sys.stderr, flush=True)
+        while is_queued(prefix, wanted):
+            time.sleep(seconds_between_checks(prefix) / 2)
 
 
 def _running_state(path: str) -> State | None:
@@ -79,7 +87,9 @@ def _step_argument(parser: argparse.ArgumentParser) -> None:
 
 def _logs_arguments(parser: argparse.ArgumentParser) -> None:
     _step_argument(parser)
-    parser.add_argument("-f", "--follow", action="store_true", help="go on printing until the step stops running")
+    parser.add_argument(
+        "-f", "--follow", action="store_true", help="wait if the step is queued, and print until it stops"
+    )
 
 
 COMMANDS = [

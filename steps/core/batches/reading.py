@@ -5,7 +5,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,12 @@ EXTRAS = {"text": (), "pairs": (REJECTED,), "samples": SAMPLE_VALUES}  # By what
 _PARALLEL_READS = 64
 _PREFETCHED = 2
 _ROWS_AT_ONCE = 256
+
+
+class SequenceRead(NamedTuple):
+    component: str
+    cache: TokenCache
+    ranges: list[tuple[int, int]]  # Of the cache's tokens: one stretch of a stream, or several conversations.
 
 
 class TrainingData:
@@ -70,6 +76,17 @@ class TrainingData:
             batch.extras[REJECTED][is_unused] = 0
         return batch
 
+    def whole_batch(self, step: int, *, has_objective: bool) -> tuple[list[SequenceRead], Batch]:
+        """Return where each sequence of a step comes from, and the batch. An objective scores both sides of a pair."""
+        positions = range(self._read_by(step - 1), self._read_by(step))
+        windows = [self._window(position) for position in positions]
+        sequences = [
+            SequenceRead(self._names[self._order[position][0]], cache, _ranges(cache, number, self._windowing))
+            for position, (cache, number) in zip(positions, windows, strict=True)
+        ]
+        batch = read_batch(windows, self._windowing, "pairs")
+        return sequences, batch._replace(scored=batch.scored + has_objective * batch.extras[REJECTED], extras=None)
+
     def rows_by_source(self, step: int) -> dict[str, list[int]]:
         """Return the rows of a step's batch that each source fills, or nothing if the run has only one source."""
         if len(self._names) == 1:
@@ -91,7 +108,7 @@ class TrainingData:
     def _counts(self, step: int) -> dict[str, int]:
         return dict(zip(self._names, self._order.counts(self._read_by(step)), strict=True))
 
-    def _window(self, position: int) -> Window:
+    def _window(self, position: int) -> tuple[TokenCache, int]:
         source, drawn = self._order[position]
         name = self._names[source]
         cache, windowing = self.caches[name], self._windowing

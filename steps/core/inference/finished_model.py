@@ -16,20 +16,33 @@ from steps.formats.run_result import read_result
 from steps.planner.run_layout import scoring_layout
 
 
-def model_on_one_device(folder: str, *, average: bool = False, config: ModelConfig | None = None) -> ShardedModel:
+def model_on_one_device(
+    folder: str, *, average: bool = False, config: ModelConfig | None = None, step: int | None = None
+) -> ShardedModel:
     """Load a model onto one device, in float32.
 
-    `average` takes the moving average of a run's weights. Without `config`, the one in the folder is used. A run
-    with a block of its own needs `config`.
+    `average` takes the moving average of a run's weights, and `step` an earlier checkpoint. Without `config`, the one
+    in the folder is used. A run with a block of its own needs `config`.
     """
-    result, device = read_result(folder), jax.local_devices()[0]
+    result = read_result(folder)
     assert config or not (result and result.has_own_block)
     config = config or (model_from_json(result.model_fields) if result else read_config(folder))
-    transformer = Transformer(
-        config, Precision.parse("float32"), checked_kernels(kernel_uses(config), "float32", [device])
-    )
-    model = ShardedModel(transformer, MeshShape(1, 1, 1, 1), [device], config.vocab_size, micro_batch_size=1)
-    return with_stored_weights(model, folder, average=average)
+    return with_stored_weights(_on_one_device(config), folder, average=average, step=step)
+
+
+def checkpoint_on_one_device(checkpoint: str, config: ModelConfig, step: int) -> ShardedModel:
+    """Load a checkpoint of a run that has no adapter. The run need not have finished."""
+    from steps.core.loop.checkpoints import load
+
+    model = _on_one_device(config)
+    return model.with_weights(load(checkpoint, {"weights": model.weights})["weights"], step)
+
+
+def _on_one_device(config: ModelConfig) -> ShardedModel:
+    device = jax.local_devices()[0]
+    kernels = checked_kernels(kernel_uses(config), "float32", [device])
+    transformer = Transformer(config, Precision.parse("float32"), kernels)
+    return ShardedModel(transformer, MeshShape(1, 1, 1, 1), [device], config.vocab_size, micro_batch_size=1)
 
 
 def model_for_scoring(config: ModelConfig, precision: Precision, preferred: MeshConfig) -> ShardedModel:

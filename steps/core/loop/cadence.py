@@ -40,7 +40,7 @@ class Cadence:
 
     def measures(self, step: int) -> bool:
         interval = self._timetable.steps_per_measurement
-        return is_multiple(step, interval) or (step == 1 and interval is not None)
+        return interval is not None and (is_multiple(step, interval) or step == self._timetable.log_every)
 
     def evaluates(self, step: int) -> bool:
         return step == self._timetable.steps or is_multiple(step, self._timetable.steps_per_eval)

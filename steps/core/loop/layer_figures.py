@@ -10,7 +10,7 @@ from steps.config.model.multi_token import depth_of
 from steps.core.blocks.channels.reports import Report
 from steps.core.model.transformer import Transformer
 from steps.core.update.optimizer_step import StepMetrics
-from steps.formats.spikes_file import name_of_layer
+from steps.formats.spikes_file import Kind, Spike, name_of_layer
 
 # In the order of the forward pass, each with its name in a sentence.
 ACTIVATIONS = {"attention": "attention", "feed_forward": "feed-forward output", "output": "output"}
@@ -18,8 +18,15 @@ Figures = dict[str, dict[str, float]]  # By layer, in the order of the forward p
 
 
 class Culprit(NamedTuple):
-    layer: str
     name: str  # Such as "the output of layer 2".
+    layer: str
+    figure: str | None
+
+
+def spike_at(step: int, kind: Kind, what: str, culprit: Culprit | None, *, is_skipped: bool = False) -> Spike:
+    if not culprit:
+        return Spike(step, kind, what, is_skipped=is_skipped)
+    return Spike(step, kind, f"{what}, first in {culprit.name}", culprit.layer, culprit.figure, is_skipped=is_skipped)
 
 
 class LayerFigures:
@@ -63,7 +70,7 @@ class LayerFigures:
 
     def broken_weight(self, squares: Any) -> Culprit | None:
         """Return the first weight whose entry in `squares` is not finite."""
-        return self._first_broken(squares, "the weight", is_backward=False)
+        return self._first_broken(squares, "the weight", "weight_norm", is_backward=False)
 
     def broken_value(self, metrics: StepMetrics, figures: Figures) -> Culprit | None:
         """Follow a step forward through the activations and the loss, and then back through the gradients."""
@@ -72,17 +79,17 @@ class LayerFigures:
         for layer, own in figures.items():
             for name, words in ACTIVATIONS.items():
                 if not math.isfinite(own.get(f"{name}_rms", 0)):
-                    return Culprit(layer, f"the {words} of {name_of_layer(layer)}")
+                    return Culprit(f"the {words} of {name_of_layer(layer)}", layer, f"{name}_rms")
         if not np.isfinite(metrics.losses.main):
-            return Culprit("head", "the head or the loss")
-        return self._first_broken(metrics.squares.gradients, "the gradient of", is_backward=True)
+            return Culprit("the head or the loss", "head", None)
+        return self._first_broken(metrics.squares.gradients, "the gradient of", "grad_norm", is_backward=True)
 
-    def _first_broken(self, squares: Any, kind: str, *, is_backward: bool) -> Culprit | None:
+    def _first_broken(self, squares: Any, kind: str, figure: str, *, is_backward: bool) -> Culprit | None:
         if not (broken := np.flatnonzero(~np.isfinite(squares)).tolist()):
             return None
         index = (max if is_backward else min)(broken, key=lambda each: (self._owners[each], each))
         layer = self._layers[self._owners[index]]
-        return Culprit(layer, f"{kind} {self._names[index]} of {name_of_layer(layer)}")
+        return Culprit(f"{kind} {self._names[index]} in {name_of_layer(layer)}", layer, figure)
 
 
 def _columns_of(report: Report, is_measured: bool) -> dict[str, np.ndarray]:

@@ -13,7 +13,7 @@ from steps.config.objectives import kind_read_by
 from steps.config.resolved_run import ResolvedRun
 from steps.core.batches.reading import TrainingData
 from steps.core.loop.cadence import is_multiple
-from steps.core.loop.layer_figures import Culprit, Figures, LayerFigures
+from steps.core.loop.layer_figures import Culprit, Figures, LayerFigures, spike_at
 from steps.core.loop.metrics_log import MetricsLog
 from steps.core.loop.spike_watch import SpikeWatch
 from steps.core.loop.tallies import Tallies
@@ -129,7 +129,7 @@ class Monitor:
         step, skips_outliers = row["step"], self._rule.optimizer.skip_outliers
         if metrics and metrics.squares and (weight := self._layers.broken_weight(metrics.squares.weights)):
             if self._last_trained is None:
-                return Spike(step, "untrained", f"{weight.name} was not finite to begin with", weight.layer)
+                return spike_at(step, "untrained", "it began with weights that were not finite", weight)
             return _broken_by_update(self._last_trained, weight)
         if metrics and not skips_outliers:
             is_gradient_sound = math.isfinite(row["grad/norm"]) or self._rule.loss_scale
@@ -178,12 +178,11 @@ class Monitor:
 
 def _not_finite(row: Row, culprit: Culprit | None, *, is_skipped: bool = False) -> Spike:
     what = f"the {'gradient' if math.isfinite(row['train/loss']) else 'loss'} was not finite"
-    what += f", first in {culprit.name}" if culprit else ""
-    return Spike(row["step"], "non-finite", what, culprit.layer if culprit else None, is_skipped=is_skipped)
+    return spike_at(row["step"], "non-finite", what, culprit, is_skipped=is_skipped)
 
 
 def _broken_by_update(step: int, weight: Culprit) -> Spike:
-    return Spike(step, "non-finite", f"after its update, {weight.name} was not finite", weight.layer)
+    return spike_at(step, "non-finite", "its update left weights that were not finite", weight)
 
 
 def _split_by_step(metrics: StepMetrics, steps: range) -> list[StepMetrics]:

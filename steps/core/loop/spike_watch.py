@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from statistics import median
 from typing import Any, Self
 
-from steps.core.loop.layer_figures import ACTIVATIONS, Culprit, Figures
+from steps.core.loop.layer_figures import ACTIVATIONS, Culprit, Figures, spike_at
 from steps.formats.spikes_file import Spike, name_of_layer
 
 _WINDOW = 64  # How many ordinary steps are remembered. After as many steps of one spike, its level is the new normal.
@@ -66,9 +66,7 @@ class SpikeWatch:
         # A step that was skipped has changed nothing, so whatever follows it is a spike of its own.
         is_new = not self.high_steps or self.spikes[-1].is_skipped
         if is_new:
-            culprit = self._culprit(figures)
-            what = " and ".join(jumps) + (f", first in {culprit.name}" if culprit else "")
-            self.note(Spike(step, "jump", what, culprit.layer if culprit else None, is_skipped=is_skipped))
+            self.note(spike_at(step, "jump", " and ".join(jumps), self._culprit(figures), is_skipped=is_skipped))
         self.high_steps += 1
         if self.high_steps == _WINDOW:
             self.forget()
@@ -94,10 +92,10 @@ class SpikeWatch:
         for layer, (name, words) in itertools.product(figures, ACTIVATIONS.items()):
             factor = self._unusual_factor(figures, layer, f"{name}_rms")
             if not 1 / _ACTIVATION_FACTOR < factor < _ACTIVATION_FACTOR:
-                return Culprit(layer, f"the {words} of {name_of_layer(layer)} ({factor:.3g} times its usual size)")
+                return _changed_by(factor, words, layer, f"{name}_rms")
         for layer in reversed(figures):
             if (factor := self._unusual_factor(figures, layer, "grad_norm")) > _GRADIENT_FACTOR:
-                return Culprit(layer, f"the gradient of {name_of_layer(layer)} ({factor:.3g} times its usual size)")
+                return _changed_by(factor, "gradient", layer, "grad_norm")
         return None
 
     def _unusual_factor(self, figures: Figures, layer: str, name: str) -> float:
@@ -108,6 +106,10 @@ class SpikeWatch:
         factor = figures[layer][name] / math.exp(median(logs[-_LATEST:]))
         usual_change = median(abs(after - before) for before, after in itertools.pairwise(logs))
         return factor if not factor or abs(math.log(factor)) > _USUAL_CHANGES * usual_change else 1
+
+
+def _changed_by(factor: float, words: str, layer: str, figure: str) -> Culprit:
+    return Culprit(f"the {words} of {name_of_layer(layer)} ({factor:.3g} times its usual size)", layer, figure)
 
 
 def _is_jump(value: float, earlier: list[float], least: float) -> bool:

@@ -127,6 +127,4 @@ def _from_branch(trainer: Trainer, branch: Branch, parent: RunResult) -> Saved:
     except (FileNotFoundError, ValueError) as error:
         remedy = "give the branch its parent's shapes, restore the files, or redo that run with --force"
         raise InputError(f"cannot load {folder} ({str(error).splitlines()[0]}); {remedy}") from None
-    new_data = [name for name, tokens in branch.read_before if tokens is None]
-    drawn = {name: count for name, count in saved.drawn.items() if name not in new_data}
-    return saved._replace(state=state._replace(**saved.state), drawn=drawn)
+    return saved._replace(state=state._replace(**saved.state), drawn=branch.still_read(saved.drawn))

@@ -45,21 +45,20 @@ class TokenCache:
         self._read_checksums = lru_cache(_REMEMBERED_FILES)(lambda url: store_for(url).read(url + CHECKSUMS) or b"")
         self._corrections = lru_cache(_REMEMBERED_CORRECTIONS)(self._read_corrections)
         self._starts = [0, *itertools.accumulate(stretch.tokens for stretch in self._stretches)]
-        self._first, self._end = (round(share * self._starts[-1]) for share in (portion.start, portion.end))
+        # A portion begins at the token `first` of its cache.
+        self.first, self._end = (round(share * self._starts[-1]) for share in (portion.start, portion.end))
         if pair:
-            self._first, self._end = MegatronIndex(pair.idx).span(portion.start, portion.end)
+            self.first, self._end = MegatronIndex(pair.idx).span(portion.start, portion.end)
         self._too_long, self.conversations = description.too_long, None
         self.holds = description.holds
         if description.too_long:
             whole = Conversations.from_marks(read_marks(self.path, description))
-            self._first, self._end = (
-                whole.round_up(at, 1 + (self.holds == "pairs")) for at in (self._first, self._end)
-            )
-            self.conversations = whole.between(self._first, self._end)
+            self.first, self._end = (whole.round_up(at, 1 + (self.holds == "pairs")) for at in (self.first, self._end))
+            self.conversations = whole.between(self.first, self._end)
         self.packed = lru_cache(None)(self._pack)
 
     def __len__(self) -> int:
-        return self._end - self._first
+        return self._end - self.first
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
@@ -101,7 +100,7 @@ class TokenCache:
 
     def _spans(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
         """Yield the number of each stretch that a range of tokens touches, and the range within that stretch's file."""
-        start, end = self._first + start, min(self._first + end, self._end)
+        start, end = self.first + start, min(self.first + end, self._end)
         while start < end:
             index = bisect.bisect_right(self._starts, start) - 1
             offset = self._stretches[index].offset + start - self._starts[index]
