@@ -79,7 +79,7 @@ class Trainer:
             np.int32(0) if rule.frozen and not rule.frozen.is_initial else None,
         )
         chip = identify(devices[0].device_kind)
-        self.peak_flops_per_second = chip and chip.flops_per_second * len(devices)
+        self.peak_flops_per_second = chip.flops_per_second * len(devices) if chip else None
 
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         self._steps_sharding = NamedSharding(model.mesh, PartitionSpec(None, axes.BATCH_AXES))
