@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from infra.table import columns
 
@@ -23,19 +24,31 @@ SHAPES = {
 KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
-def measure(python: str, script: str, shape: dict[str, int], steps: int, env: dict[str, str]) -> float:
-    """Tokens a second, from the median step after warming up."""
+def answer_of(python: str, script: str, shape: dict[str, int], steps: int, env: dict[str, str]) -> Any:
     command = [python, str(Path(__file__).with_name(script)), json.dumps({**shape, "warmup": 2, "steps": steps})]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
     if done.returncode:
         sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
-    return shape["batch"] * shape["seq"] / statistics.median(json.loads(done.stdout.splitlines()[-1]))
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def measure(python: str, script: str, shape: dict[str, int], steps: int, env: dict[str, str]) -> float:
+    """Tokens a second, from the median step after warming up."""
+    return shape["batch"] * shape["seq"] / statistics.median(answer_of(python, script, shape, steps, env))
+
+
+def print_cost_of_statistics(name: str, steps: int) -> None:
+    root = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    found = answer_of(sys.executable, "layer_statistics.py", SHAPES[name], steps, root)
+    rows = [(kind, f"{middle:.3f}", f"{low:.3f} to {high:.3f}") for kind, (low, middle, high) in found.items()]
+    print(*columns([(f"{name}, with layer statistics", "time over a step without", "quartiles"), *rows]), "", sep="\n", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--levanter", metavar="PYTHON", help="the interpreter of an environment with marin-levanter")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="with 0, time only the statistics of the layers")
+    parser.add_argument("--statistics-steps", type=int, default=30)
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--shape", choices=list(SHAPES), action="append")
     arguments = parser.parse_args()
@@ -46,6 +59,9 @@ def main() -> None:
         "matmul limit": (sys.executable, "matmul_limit.py", {}),
     }
     for name in arguments.shape or SHAPES:
+        print_cost_of_statistics(name, arguments.statistics_steps)
+        if not arguments.rounds:
+            continue
         has_levanter = arguments.levanter and name != "fine"  # Its script has only Mixtral's form of experts.
         runners: dict[str, tuple[str, str, dict[str, str]]] = always | (
             {"Levanter": (arguments.levanter, "with_levanter.py", {})} if has_levanter else {}

@@ -110,10 +110,8 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
     encodings = check_encodings(run, declared)
     warnings += [*useless_settings(run.update, run.start.branch), *encodings.errors, *encodings.warnings]
     warnings += filter(None, [declared.leak, own_measures(run.update.model).problem, why_too_many_epochs(run.data)])
-    if (span := run.timetable.profile_steps) and (
-        span[0] > run.timetable.steps or span[1] <= run.update.length.inherited.steps
-    ):
-        warnings.append(f"it trains none of the steps {span[0]:,} to {span[1]:,}, so it captures no profile")
+    if (span := run.timetable.profile_steps) and span[0] > run.timetable.steps:
+        warnings.append(f"it ends before step {span[0]:,}, so it captures no profile; lower profile_steps")
     check_groups(run.update)
     result = _stored_result(run) if run.update.loss_scale else None
     if result and SKIPPED not in result.metrics and result.outcome == "diverged":  # Its record says that it succeeded.
