@@ -41,7 +41,12 @@ def print_cost_of_statistics(name: str, steps: int) -> None:
     root = {"PYTHONPATH": str(Path(__file__).parents[2])}
     found = answer_of(sys.executable, "layer_statistics.py", SHAPES[name], steps, root)
     rows = [(kind, f"{middle:.3f}", f"{low:.3f} to {high:.3f}") for kind, (low, middle, high) in found.items()]
-    print(*columns([(f"{name}, with layer statistics", "time over a step without", "quartiles"), *rows]), "", sep="\n", flush=True)
+    print(
+        *columns([(f"{name}, with layer statistics", "time over a step without", "quartiles"), *rows]),
+        "",
+        sep="\n",
+        flush=True,
+    )
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from steps import load_runs
+from steps import load_batch, load_runs
 from tests.support.corpus import ids_in
 from tests.support.project import ROOT, Project, output
 from tests.support.trackers import tensorboard_rows, wandb_sessions
@@ -135,6 +135,20 @@ def test_a_block_of_ones_own(reader):
     assert reader.stepstone("sample", folder, "Return", "--tokens", 5).json["completion"]
     flags = ["--model", folder, "--hardware", "h100", "--devices", 1, "--global-batch", 8]
     assert reader.stepstone("plan", *flags).json["parameters"] == stored
+
+
+@pytest.mark.slow
+def test_a_bad_document_is_found_and_skipped(reader):
+    text = run(reader, "spiky.py").text + reader._runs[-1]._out.read_text()
+    dirty, skipping = load_runs(reader.prefix, "^dirty/")
+    garbage = json.loads((reader.folder / "dirty.jsonl").read_text().splitlines()[100])["text"]
+    step = max(dirty.metrics[20:], key=lambda row: row["train/loss"])["step"]
+    assert any(len(each) > 16 and each in garbage for each in load_batch(dirty, step).texts)
+    assert re.search(r"step \d+, tokens \d+ to \d+ of text: (.*)", text)[1] in garbage
+    steps = [spike["step"] for spike in dirty.spikes]
+    assert step in steps and f'branch_step("dirty/run-skip", run, at={steps[0] - 1}, skip={steps})' in text
+    assert skipping.spikes == [] and [row["step"] for row in skipping.metrics] == sorted({*range(1, 101)} - {*steps})
+    assert reader.stepstone("batch", "dirty/run", step).json["documents"][0]["text"] == load_batch(dirty, step).texts[0]
 
 
 def test_a_search_of_ones_own(reader):

@@ -59,6 +59,8 @@ def test_the_debugger_stops_at_a_breakpoint_or_an_error(project, mode, last_comm
     with at_a_terminal(project, "--debug", "buggy", MODE=mode) as terminal:
         terminal.expect(r"experiment.py\(\d+\)examine\(\)\s+-> (if config|raise ValueError)")
         terminal.expect_exact("(Pdb) ")
+        terminal.sendintr()
+        terminal.expect(r"KeyboardInterrupt.*\(Pdb\) ")
         terminal.sendline("p hidden + 1000")
         terminal.expect_exact("1042")
         terminal.sendline(last_command)
@@ -110,6 +112,23 @@ def test_a_renamed_step_is_recognised_and_keeps_its_dependents(project):
     after = project.run("--strict")
     assert after.states == {"new": "cached", "user": "cached", "new-last": "cached"}
     assert after["new"]["output_path"] == before["old"]["output_path"]
+    for name in ("^new$", "^old$"):
+        (listed,) = project.stepstone("ls", name).json["steps"]
+        assert (listed["name"], listed["output_path"]) == ("new", before["old"]["output_path"])
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_following_a_queued_step_waits_for_it(project, is_killed):
+    project.write("executor_main([step('later', step('first'), fn=lambda config: print('at last'))])")
+    run = project.start_held("first")
+    follower = project.launch([sys.executable, "-m", "steps.command", "logs", "-f", "later", "--json"])
+    follower.until("Waiting for later to start")
+    if is_killed:
+        run.kill_everything()
+        assert "has not started" in follower.finish(2).text
+    else:
+        project.let_go("first")
+        assert follower.finish().json["logs"][0]["text"] == "at last\n"
 
 
 def test_show_gives_a_diff_that_applies_and_no_secret(project):

@@ -93,6 +93,23 @@ def test_it_says_what_differs_and_what_went_wrong(page):
     assert page.texts("#attempts .pill") == ["preempted", "done", "error"]
 
 
+def test_a_failure_comes_first_with_its_traceback_and_its_command(page, large):
+    assert page.texts("h2")[0] == "Failures"
+    assert "in fail\n    raise RuntimeError(HOSTILE)" in page.texts("#failures .log")[0]
+    assert page.texts("#failures .command")[0].endswith(f"--prefix {large[0].prefix} --run-only '^broken$'")
+
+
+def test_the_header_has_only_the_flags_that_were_given(project):
+    project.write("""
+        def flags(parser):
+            parser.add_argument("--seeds", type=int, default=1)
+            parser.add_argument("--width", type=int, default=1)
+        executor_main([step("only")], options=flags)
+    """)
+    project.run("--width", "2")
+    assert gather(project.prefix, read_runs(project.prefix)[0])["flags"] == ["width=2"]
+
+
 def test_the_axis_can_be_tokens_or_flops(page):
     for choice, each_step in enumerate([1, 10, 700]):
         page.run(f"""var select = document.querySelector('[aria-label="x axis"]'); select.value = {choice}""")

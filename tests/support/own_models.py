@@ -60,3 +60,29 @@ class LoopingBlock(Block):
 class LoopingModel(ModelConfig):
     def declare_block(self):
         return LoopingBlock.declare(self)
+
+
+class FaultyBlock(Block):
+    def __call__(self, x, context):
+        y, routing = super().__call__(x, context)
+        config, fixed = context.config, jax.lax.stop_gradient(y)
+
+        def at(step, value, otherwise):
+            return jnp.where((context.layer == config.layer) & (context.step == step), value, otherwise)
+
+        y = fixed + (y - fixed) * at(config.steep_at, 100, at(config.nan_gradient_at, 1e30, 1))
+        return y + at(config.loud_at, 50 * jnp.roll(fixed, 1, axis=-1), at(config.nan_at, jnp.nan, 0)), routing
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultyModel(ModelConfig):
+    """In one layer, each of four steps has a fault: two in the forward pass, and two in the backward pass alone."""
+
+    layer: int
+    loud_at: int
+    nan_at: int
+    steep_at: int
+    nan_gradient_at: int
+
+    def declare_block(self):
+        return FaultyBlock.declare(self)

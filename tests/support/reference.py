@@ -24,14 +24,18 @@ def assert_close(found, expected, tolerance=1e-5):
         np.testing.assert_allclose(one, other, rtol=0, atol=limit, err_msg=jax.tree_util.keystr(path))
 
 
-def attention(query, key, value, segments, window=None, cap=None):
-    key, value = (jnp.repeat(x, query.shape[2] // key.shape[2], axis=2) for x in (key, value))
+def scores(query, key, segments, window=None, cap=None):
+    key = jnp.repeat(key, query.shape[2] // key.shape[2], axis=2)
     allowed = (segments[:, :, None] == segments[:, None, :]) & np.tri(query.shape[1], dtype=bool)[None]
     if window:
         allowed &= ~np.tri(query.shape[1], k=-window, dtype=bool)[None]
-    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / np.sqrt(query.shape[-1])
-    scores = cap * jnp.tanh(scores / cap) if cap else scores
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(allowed[:, None], scores, -jnp.inf)), value)
+    products = jnp.einsum("bqhd,bkhd->bhqk", query, key) / np.sqrt(query.shape[-1])
+    return jnp.where(allowed[:, None], cap * jnp.tanh(products / cap) if cap else products, -jnp.inf)
+
+
+def attention(query, key, value, segments, window=None, cap=None):
+    value = jnp.repeat(value, query.shape[2] // value.shape[2], axis=2)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores(query, key, segments, window, cap)), value)
 
 
 @jax.numpy_rank_promotion("allow")
@@ -56,8 +60,9 @@ def experts(x, chosen, weights, stacks):
 
 
 @jax.numpy_rank_promotion("allow")
-def forward(model, weights, batch):
-    """The logits, and the two routing losses."""
+def forward(model, weights, batch, seen=None):
+    """The logits, and the two routing losses. `seen` gets each layer's values."""
+    seen = {} if seen is None else seen
     rows, seq = batch.tokens.shape
     positions = np.array([[list(row[:at]).count(row[at]) for at in range(seq)] for row in batch.segments])
     turn = np.exp(1j * positions[..., None, None] * model.rope_theta ** (-np.arange(0, 1, 2 / model.head_size)))
@@ -74,7 +79,9 @@ def forward(model, weights, batch):
         block = jax.tree.map(lambda stack: stack[layer], weights.blocks)  # noqa: B023
         h, part = norm(x, block.attention_norm.gain), block.attention
         q, k, v = ((h @ w).reshape(rows, seq, -1, model.head_size) for w in (part.query, part.key, part.value))
-        x += attention(rotate(q), rotate(k), v, batch.segments).reshape(rows, seq, -1) @ part.out
+        seen[layer] = own = {"scores": scores(rotate(q), rotate(k), batch.segments)}
+        own["attention"] = attention(rotate(q), rotate(k), v, batch.segments).reshape(rows, seq, -1) @ part.out
+        x += own["attention"]
         h, part = norm(x, block.feed_forward_norm.gain), block.feed_forward
         if not model.num_experts:
             x += _swiglu(h, part.gate, part.up, part.down)
@@ -82,8 +89,12 @@ def forward(model, weights, batch):
         logits = h @ part.router
         chosen = jnp.argsort(-logits)[..., : model.num_experts_per_token]
         top = jax.nn.softmax(jnp.take_along_axis(logits, chosen, axis=-1))
-        x += experts(h, chosen, top, (part.experts.gate, part.experts.up, part.experts.down))
-        x += _swiglu(h, part.shared.gate, part.shared.up, part.shared.down)
+        routed = experts(h, chosen, top, (part.experts.gate, part.experts.up, part.experts.down))
+        own |= {
+            "chosen": chosen,
+            "feed_forward": routed + _swiglu(h, part.shared.gate, part.shared.up, part.shared.down),
+        }
+        own["output"] = x = x + own["feed_forward"]
         for row in range(rows):
             shares = jnp.bincount(chosen[row].ravel(), length=model.num_experts) / chosen[row].size
             balance += model.num_experts * shares @ jax.nn.softmax(logits[row]).mean(axis=0) / rows

@@ -14,6 +14,7 @@ from steps import (
     AdamConfig,
     CheckpointConfig,
     Component,
+    Lora,
     MegatronSchedule,
     Mixture,
     ModelConfig,
@@ -120,12 +121,71 @@ def test_a_branch_that_is_declared_while_its_parent_trains_is_noticed(mixture, t
     assert runner.kept[0] == "step-0000006-epoch-1"
 
 
-def test_a_checkpoint_that_is_gone_is_named_before_any_work(family):
+def test_the_plan_shows_the_cost_of_a_replay(family):
     parent, trained, _ = family
-    hooks = hooks_of(branch_step("late", parent, at=6), trained.folder.rpartition("/")[0])
-    assert "no checkpoint at step 6" in hooks.describe_work()["warnings"][0]
-    with pytest.raises(InputError, match="use at=4 or 7 or 10"):
-        hooks.check_inputs()
+
+    def work(at, *changes, **options):
+        return hooks_of(
+            branch_step("late", parent, *changes, at=at, **options), trained.folder.rpartition("/")[0]
+        ).describe_work()
+
+    late, a_step = work(6), parent.config.spent_by(1)[1]
+    assert (late["replay"]["steps"], late["replay"]["flops"], late["warnings"]) == (2, 2 * a_step, [])
+    assert late["estimate"]["device_hours"] == pytest.approx(work(4)["estimate"]["device_hours"])
+    assert (work(3)["replay"]["steps"], "replay" in work(7)) == (3, False)
+    assert "replay" not in hooks_of(branch_step("early", parent, at=6)).describe_work()
+    assert "use at=4 or 7 or 10" in work(6, {"adapter": Lora(rank=2)}, weights_only=True)["warnings"][0]
+
+
+def test_a_replay_has_the_parents_settings_and_resumes(family):
+    parent, trained, train = family
+    changes = {"optimizer.learning_rate": 3e-3, "seed": 1}
+    direct = train(branch_step("direct", parent, changes, at=4))
+    elsewhere = train_step("forgetful", parent.config)
+    node = Graph(
+        [step := branch_step("replayed", elsewhere.nonblocking(), changes, at=4)], trained.folder.rpartition("/")[0]
+    ).by_step[step]
+    assert (
+        Runner(node.config.branch.parent, node.config.branch.run).run(stop_after=1, checkpoints=CheckpointConfig())
+        == "stopped"
+    )
+    replayed = Runner(node.config, node.path)
+    assert (replayed.run(stop_after=-1), replayed.kept) == ("stopped", ["replay/step-0000004-epoch-1"])
+    assert (replayed.run(), replayed.seen) == ("success", [5, 6, 7, 8, 9, 10])
+    assert_same_end(replayed, direct)
+
+
+@pytest.mark.slow
+def test_a_skipped_step_trains_nothing_and_moves_no_other_batch(family):
+    parent, trained, train = family
+    still = {"optimizer.learning_rate": 0.0, "trainer.steps_per_dispatch": 3}
+    frozen = train(branch_step("frozen", parent, still, at=2))
+    skipping = train(step := branch_step("skipping", parent, still, at=2, skip=[10, 5, 4]))
+    rows, every = ({row["step"]: row for row in read_metrics(each.folder)} for each in (skipping, frozen))
+    assert skipping.seen == [1, 2, 3, 6, 7, 8, 9]
+    assert [rows[step]["train/loss"] for step in skipping.seen] == [every[step]["train/loss"] for step in skipping.seen]
+    assert 4 not in rows and "train/loss" not in rows[5] and rows[5]["eval/loss"] == every[5]["eval/loss"]
+    assert (skipping.result["step"], skipping.result["training"]["tokens"]) == (10, 7 * 8 * 16)
+    assert losses(trained.folder)[:2] == [rows[step]["train/loss"] for step in (1, 2)]
+
+    further = train(branch_step("further", step, skip=[7]))  # This replays a branch that has replayed its own parent.
+    assert further.seen == [3, 6, 8, 9]
+    assert further.result["training"]["tokens"] == 6 * 8 * 16
+
+
+def test_an_inherited_step_is_taken_from_the_ancestor(mixture):
+    parent = train_step("parent", tiny_config(data=mixture, optimizer=COOLING))
+    first = branch_step("first", parent, skip=[6])
+    again = branch_step("again", first, skip=[3]).config.branch
+    assert (again.run, again.step, again.skip) == (parent, 2, (3, 6))
+    assert branch_step("shorter", first, {"steps": 5}, at=2).config.branch.skip == ()
+    with pytest.raises(InputError, match="use at=7, or branch from parent"):
+        branch_step("again", branch_step("longer", parent, {"steps": 20}), skip=[3])
+    paths = {
+        Graph([step], "/prefix").by_step[step].path
+        for step in (first, branch_step("first", parent.nonblocking(), at=5, skip=(6, 6)))
+    }
+    assert len(paths) == 1
 
 
 @pytest.mark.parametrize(
@@ -136,7 +196,13 @@ def test_a_checkpoint_that_is_gone_is_named_before_any_work(family):
         ({"optimizer.learning_rat": 1}, {}, "did you mean 'learning_rate'"),
         ({"optimizer.lr_schedule": "constant"}, {}, "decay=3 would do nothing"),
         ({}, {"at": 11}, "ends at step 10"),
-        ({}, {"at": 0}, "1 or more"),
+        ({}, {"at": -1}, "0 or more"),
+        ({}, {"at": 5, "skip": [5]}, "use at=4"),
+        ({}, {"at": 5, "skip": [11]}, "cannot skip 11"),
+        ({}, {"skip": 5}, "a list of steps"),
+        ({}, {"skip": ["5"]}, "a whole number"),
+        ({}, {"skip": range(1, 10**12)}, "at most 100,000"),
+        ({}, {"skip": [5], "weights_only": True}, "drop one"),
     ],
 )
 def test_a_bad_branch_gets_a_remedy(mixture, changes, options, message):

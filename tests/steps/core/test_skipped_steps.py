@@ -27,7 +27,7 @@ from tests.support.training import Runner, tiny_config
 def test_which_runs_count_as_trained(scale, norms, reason):
     tallies = Tallies()
     for norm in norms:
-        tallies.add_step(norm, "a CPU")
+        tallies.add_step(norm, "a CPU", is_skipped=not math.isfinite(norm), has_signal=True)
     found = tallies.why_untrained(update_rule_of(tiny_config(steps=len(norms), trainer={"loss_scale": scale})))
     assert reason in found if reason else found is None
 
