@@ -40,9 +40,9 @@ def measure(python: str, script: str, shape: dict[str, int], steps: int, env: di
 def print_cost_of_statistics(name: str, steps: int) -> None:
     root = {"PYTHONPATH": str(Path(__file__).parents[2])}
     found = answer_of(sys.executable, "layer_statistics.py", SHAPES[name], steps, root)
-    rows = [(kind, f"{middle:.3f}", f"{low:.3f} to {high:.3f}") for kind, (low, middle, high) in found.items()]
+    rows = [(kind, f"{ratio:.3f}", f"{error:.3f}") for kind, (ratio, error) in found.items()]
     print(
-        *columns([(f"{name}, with layer statistics", "time over a step without", "quartiles"), *rows]),
+        *columns([(f"{name}, with layer statistics", "time over a step without", "standard error"), *rows]),
         "",
         sep="\n",
         flush=True,

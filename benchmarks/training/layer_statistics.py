@@ -4,6 +4,7 @@ The cost is smaller than the noise between processes, so steps with and without 
 """
 
 import json
+import math
 import statistics
 import sys
 import time
@@ -46,9 +47,17 @@ def main() -> None:
             seconds[kind].append(time.perf_counter() - began)
     without, between, measured_steps = (np.array(each[shape.warmup :]) for each in seconds.values())
     interval = TrainerConfig().steps_per_measurement(10_000) or 1
-    ratios = {"between": between / without, "measured": measured_steps / without}
-    ratios["at the default cadence"] = ((interval - 1) * ratios["between"] + ratios["measured"]) / interval
-    print(json.dumps({kind: statistics.quantiles(each) for kind, each in ratios.items()}))
+    found = {"between measurements": _mean_ratio(between / without), "measured": _mean_ratio(measured_steps / without)}
+    (usual_ratio, usual_error), (rare_ratio, rare_error) = found.values()
+    share = 1 / interval
+    error = math.hypot((1 - share) * usual_error, share * rare_error)
+    print(json.dumps(found | {"at the default cadence": ((1 - share) * usual_ratio + share * rare_ratio, error)}))
+
+
+def _mean_ratio(ratios: np.ndarray) -> tuple[float, float]:
+    """Return the geometric mean, and its standard error."""
+    mean = statistics.geometric_mean(ratios)
+    return mean, mean * statistics.stdev(np.log(ratios)) / math.sqrt(len(ratios))
 
 
 if __name__ == "__main__":

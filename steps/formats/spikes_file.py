@@ -13,7 +13,7 @@ FORMAT = 1
 SPIKES_FILE = "spikes.json"
 _MOST_DESCRIBED = 10
 
-# A "jump" is one of the loss or of the gradient's norm. "untrained" is a divergence that no single batch has caused.
+# "untrained" is a divergence that no single batch has caused.
 Kind = Literal["jump", "non-finite", "untrained"]
 
 

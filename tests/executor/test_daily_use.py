@@ -59,10 +59,10 @@ def test_the_debugger_stops_at_a_breakpoint_or_an_error(project, mode, last_comm
     with at_a_terminal(project, "--debug", "buggy", MODE=mode) as terminal:
         terminal.expect(r"experiment.py\(\d+\)examine\(\)\s+-> (if config|raise ValueError)")
         terminal.expect_exact("(Pdb) ")
+        terminal.sendline("p time.sleep(0.5) or hidden + 1000")  # Meanwhile the driver hears of the debugger.
+        terminal.expect(r"1042\s+\(Pdb\) ")
         terminal.sendintr()
         terminal.expect(r"KeyboardInterrupt.*\(Pdb\) ")
-        terminal.sendline("p hidden + 1000")
-        terminal.expect_exact("1042")
         terminal.sendline(last_command)
         assert status_of(terminal) == status
     assert output(project.plan(MODE=mode)["buggy"]) == ("42" if status == 0 else None)

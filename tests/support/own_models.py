@@ -70,7 +70,7 @@ class FaultyBlock(Block):
         def at(step, value, otherwise):
             return jnp.where((context.layer == config.layer) & (context.step == step), value, otherwise)
 
-        y = fixed + (y - fixed) * at(config.steep_at, 100, at(config.nan_gradient_at, 1e30, 1))
+        y = fixed + (y - fixed) * at(config.steep_at, 300, at(config.nan_gradient_at, 1e30, 1))
         return y + at(config.loud_at, 50 * jnp.roll(fixed, 1, axis=-1), at(config.nan_at, jnp.nan, 0)), routing
 
 

@@ -244,7 +244,9 @@ class _Training:
         if evaluates and np.isfinite(weights).all():
             with self.stopwatch.on("evaluation"):
                 reading.row.update(self._evaluate(step))
-        self.monitor.record(reading, always_log=evaluates, weights_after=weights)
+        # A skipped step has a row only for its scores, or to end the run's metrics.
+        has_row = len(reading.row) > 1 or step == self.run.timetable.steps
+        self.monitor.record(reading, always_log=evaluates and has_row, weights_after=weights)
         self.monitor.restart_clock()
 
     def _evaluate(self, step: int) -> dict[str, float]:

@@ -117,8 +117,8 @@ class Monitor:
             self.watch.forget()
         if math.isfinite(loss) and math.isfinite(norm):
             # The loss of samples follows their rewards, and says nothing of the run's health.
-            watched = 0 if learns_from_samples else loss
-            return norm > 0 and self.watch.add_step(step, watched, norm, figures, is_skipped=is_skipped)
+            watched, tokens = 0 if learns_from_samples else loss, float(np.asarray(metrics.losses.by_row)[:, 1].sum())
+            return norm > 0 and self.watch.add_step(step, watched, norm, figures, tokens=tokens, is_skipped=is_skipped)
         is_overflow = self._rule.loss_scale and math.isfinite(loss)  # That is how a loss scale is found.
         if is_overflow or not self._rule.optimizer.skip_outliers:
             return False

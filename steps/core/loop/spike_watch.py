@@ -1,4 +1,4 @@
-"""Notice when the loss or the gradient's norm jumps, and find the layer in which that began."""
+"""Notice when the loss, the gradient's norm or a layer's output jumps, and find the layer in which that began."""
 
 import itertools
 import math
@@ -15,11 +15,14 @@ _LATEST = 7  # The median of so many steps is the present level.
 _MOST_SPIKES = 1000
 
 # A jump is larger than all of these.
-_DEVIATIONS = 6
+_DEVIATIONS = 8
 _TIMES_LARGEST_RISE = 1.5
 _LEAST_LOSS_RISE = 0.1  # In nats.
 _LEAST_LOSS_SHARE = 0.05
 _LEAST_NORM_FACTOR = 4
+# In a small batch, one odd sequence makes most of the gradient. So the factor is also at least this over √tokens.
+_NORM_FACTOR_OF_ONE_TOKEN = 500
+_LEAST_OUTPUT_FACTOR = 5  # The norms after a layer can hide such a jump of its output from the loss.
 
 # A layer's figure stands out if it has changed by its factor, and by so many times its usual change in a step.
 _ACTIVATION_FACTOR = 1.25
@@ -53,9 +56,11 @@ class SpikeWatch:
         """Start to learn anew what is ordinary, as when the data changes."""
         self.losses, self.log_norms, self.layers, self.high_steps = [], [], [], 0
 
-    def add_step(self, step: int, loss: float, norm: float, figures: Figures, *, is_skipped: bool) -> bool:
+    def add_step(
+        self, step: int, loss: float, norm: float, figures: Figures, *, tokens: float, is_skipped: bool
+    ) -> bool:
         """Take a step whose figures are finite. Return whether `spikes` has changed."""
-        if not (jumps := self._jumps(loss, norm)):
+        if not (jumps := self._jumps(loss, norm, figures, tokens)):
             has_ended, self.high_steps = self.high_steps > 0, 0
             self.losses = [*self.losses, loss][-_WINDOW:]
             self.log_norms = [*self.log_norms, math.log(norm)][-_WINDOW:]
@@ -76,22 +81,33 @@ class SpikeWatch:
         self.spikes[_MOST_SPIKES - 1 :] = []
         self.spikes.append(spike)
 
-    def _jumps(self, loss: float, norm: float) -> list[str]:
+    def _jumps(self, loss: float, norm: float, figures: Figures, tokens: float) -> list[str]:
         if len(self.losses) < _FEWEST_STEPS:
             return []
         jumps, level = [], median(self.losses[-_LATEST:])
         if _is_jump(loss, self.losses, max(_LEAST_LOSS_RISE, _LEAST_LOSS_SHARE * abs(level))):
             jumps.append(f"the loss jumped from {level:.3g} to {loss:.3g}")
-        if _is_jump(math.log(norm), self.log_norms, math.log(_LEAST_NORM_FACTOR)):
+        least_factor = max(_LEAST_NORM_FACTOR, _NORM_FACTOR_OF_ONE_TOKEN / math.sqrt(max(tokens, 1)))
+        if _is_jump(math.log(norm), self.log_norms, math.log(least_factor)):
             usual = math.exp(median(self.log_norms[-_LATEST:]))
             jumps.append(f"the gradient's norm jumped from {usual:.3g} to {norm:.3g}")
+        if not jumps and any(self._has_output_jumped(figures, layer) for layer in figures):
+            jumps.append("the activations jumped")
         return jumps
+
+    def _has_output_jumped(self, figures: Figures, layer: str) -> bool:
+        now, before = (each.get(layer, {}).get("output_rms") for each in (figures, self.layers[-1]))
+        if (
+            now is None or not before or _is_within(now / before, _LEAST_OUTPUT_FACTOR)
+        ):  # This spares most steps the rest.
+            return False
+        return not _is_within(self._unusual_factor(figures, layer, "output_rms"), _LEAST_OUTPUT_FACTOR)
 
     def _culprit(self, figures: Figures) -> Culprit | None:
         """A fault spreads forward through the activations, and from there back through the gradients."""
         for layer, (name, words) in itertools.product(figures, ACTIVATIONS.items()):
             factor = self._unusual_factor(figures, layer, f"{name}_rms")
-            if not 1 / _ACTIVATION_FACTOR < factor < _ACTIVATION_FACTOR:
+            if not _is_within(factor, _ACTIVATION_FACTOR):
                 return _changed_by(factor, words, layer, f"{name}_rms")
         for layer in reversed(figures):
             if (factor := self._unusual_factor(figures, layer, "grad_norm")) > _GRADIENT_FACTOR:
@@ -106,6 +122,10 @@ class SpikeWatch:
         factor = figures[layer][name] / math.exp(median(logs[-_LATEST:]))
         usual_change = median(abs(after - before) for before, after in itertools.pairwise(logs))
         return factor if not factor or abs(math.log(factor)) > _USUAL_CHANGES * usual_change else 1
+
+
+def _is_within(ratio: float, factor: float) -> bool:
+    return 1 / factor < ratio < factor
 
 
 def _changed_by(factor: float, words: str, layer: str, figure: str) -> Culprit:

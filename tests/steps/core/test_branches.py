@@ -150,8 +150,8 @@ def test_a_replay_has_the_parents_settings_and_resumes(family):
         == "stopped"
     )
     replayed = Runner(node.config, node.path)
-    assert (replayed.run(stop_after=-1), replayed.kept) == ("stopped", ["replay/step-0000004-epoch-1"])
-    assert (replayed.run(), replayed.seen) == ("success", [5, 6, 7, 8, 9, 10])
+    assert (replayed.run(stop_after=-1), replayed.kept) == ("stopped", ["replay/step-0000003-epoch-1"])
+    assert (replayed.run(), replayed.seen) == ("success", [4, 5, 6, 7, 8, 9, 10])
     assert_same_end(replayed, direct)
 
 

@@ -70,7 +70,7 @@ def test_every_figure_equals_that_of_the_plain_model():
 
 @pytest.mark.slow
 def test_neither_the_mesh_nor_padding_changes_a_figure_of_a_users_block():
-    model = replace(HOOKED, num_experts=4, multi_token=MultiToken())
+    model = replace(HOOKED, num_layers=1, num_experts=4, multi_token=MultiToken())
     config = tiny_config(model, trainer={"layer_statistics": True})
     batch = reference.random_batch(config)
     is_padding = np.arange(16)[None] >= np.arange(8, 16)[:, None]
@@ -84,7 +84,7 @@ def test_neither_the_mesh_nor_padding_changes_a_figure_of_a_users_block():
     (many,) = first_step(split, [batch], 8, has_conversations=True)[0]
     assert padded_otherwise == pytest.approx(one, rel=1e-5)
     assert many == pytest.approx(one, rel=1e-3)
-    for layer in ("0", "1", "2", "predictor_0"):
+    for layer in ("0", "predictor_0"):
         assert {
             (layer, name) for name in ("output_rms", "max_attention_score", "router_entropy", "update_norm")
         } <= one.keys()

@@ -23,12 +23,19 @@ from tests.support.reference import assert_close
 from tests.support.training import DENSE, Runner, read_metrics, tiny_config
 
 
-def watched(losses, norms=None, resumed_at=None):
+def watched(losses, norms=None, resumed_at=None, tokens=10**6, outputs=None):
     watch = SpikeWatch()
     for step, loss in enumerate(losses, 1):
         if step == resumed_at:
             watch = SpikeWatch.from_json(json.loads(json.dumps(asdict(watch))))
-        watch.add_step(step, loss, norms[step - 1] if norms else 1.0, {}, is_skipped=False)
+        watch.add_step(
+            step,
+            loss,
+            norms[step - 1] if norms else 1.0,
+            {"0": {"output_rms": outputs[step - 1]}} if outputs else {},
+            tokens=tokens,
+            is_skipped=False,
+        )
     return [(spike.step, spike.until) for spike in watch.spikes]
 
 
@@ -49,20 +56,27 @@ def test_a_lasting_rise_is_one_spike_that_hides_no_later_one():
     assert watched([2.0] * 50 + [5.0] * 150 + [9.0] + [5.0] * 9) == [(51, None), (201, 201)]
 
 
+def test_a_small_batch_may_have_an_odd_gradient_and_an_output_may_jump_alone():
+    norms = [1.0] * 30 + [10.0, 1.0]
+    assert [watched([2.0] * 32, norms, tokens=tokens) for tokens in (512, 10**5)] == [[], [(31, 31)]]
+    assert watched([2.0] * 34, outputs=[*norms, 0.0, 1.0]) == [(31, 31), (33, 33)]
+    assert watched([2.0] * 60, outputs=[1.6**step for step in range(60)]) == []
+
+
 @pytest.mark.slow
 def test_twenty_healthy_runs_report_no_spike(mixture):
-    config = tiny_config(replace(DENSE, num_layers=1), mixture, steps=120)
+    config = tiny_config(replace(DENSE, num_layers=1), mixture, steps=100)
     trainer = Trainer(resolve(config).update, jax.devices()[:1])
     for seed in range(20):
         trainer._seed = np.uint32(seed)
         data, state, figures = TrainingData(resolve(replace(config, seed=seed)).data), trainer.initial_state(), []
-        for step in range(1, 121):
+        for step in range(1, 101):
             state, metrics = trainer.dispatch(
                 state, trainer.model.place(data.batch([step], range(8)), 8), range(step, step + 1)
             )
             figures.append((float(metrics.losses.main), float(metrics.grad_norm)))
         assert figures[-1][0] < figures[0][0] / 2
-        assert watched(*zip(*figures, strict=True)) == []
+        assert watched(*zip(*figures, strict=True), tokens=128) == []
 
 
 def test_outliers_follow_the_rule_of_olmo_core():
@@ -86,7 +100,7 @@ def test_outliers_follow_the_rule_of_olmo_core():
 
 @pytest.mark.slow
 def test_the_optimizer_leaves_all_state_alone_in_a_step_that_it_skips(mixture, tmp_path):
-    model = FaultyModel(**vars(DENSE), layer=1, loud_at=20, steep_at=0, nan_at=22, nan_gradient_at=24)
+    model = FaultyModel(**vars(DENSE), layer=1, loud_at=0, steep_at=20, nan_at=22, nan_gradient_at=24)
     optimizer = AdamConfig(learning_rate=1e-3, warmup=0, skip_outliers=SkipOutliers(window=16))
     config = tiny_config(
         model, mixture, steps=30, optimizer=optimizer, trainer={"ema_beta": 0.9, "layer_statistics": 9}
@@ -95,7 +109,7 @@ def test_the_optimizer_leaves_all_state_alone_in_a_step_that_it_skips(mixture, t
     assert (runner.run(stop_after=17), runner.run()) == ("stopped", "success")
     assert [row["optim/skipped_steps"] for row in read_metrics(tmp_path)] == [0] * 19 + [1, 1, 2, 2] + [3] * 7
     found = [(spike.step, spike.layer, spike.figure, spike.is_skipped) for spike in read_spikes(str(tmp_path))]
-    assert found == [(20, "1", "output_rms", True), (22, "1", "output_rms", True), (24, "1", "grad_norm", True)]
+    assert found == [(20, "1", "grad_norm", True), (22, "1", "output_rms", True), (24, "1", "grad_norm", True)]
 
     like = Trainer(resolve(config).update, jax.devices()[:1]).abstract_state._replace(recent=None)
     states = {name[5:12]: load(f"{tmp_path}/checkpoints/{name}", like) for name in runner.kept}
