@@ -59,7 +59,9 @@ def test_the_debugger_stops_at_a_breakpoint_or_an_error(project, mode, last_comm
     with at_a_terminal(project, "--debug", "buggy", MODE=mode) as terminal:
         terminal.expect(r"experiment.py\(\d+\)examine\(\)\s+-> (if config|raise ValueError)")
         terminal.expect_exact("(Pdb) ")
-        terminal.sendline("p time.sleep(0.5) or hidden + 1000")  # Meanwhile the driver hears of the debugger.
+        terminal.sendline(
+            "p __import__('time').sleep(0.5) or hidden + 1000"
+        )  # Meanwhile the driver hears of the debugger.
         terminal.expect(r"1042\s+\(Pdb\) ")
         terminal.sendintr()
         terminal.expect(r"KeyboardInterrupt.*\(Pdb\) ")

@@ -3,7 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, field, fields
-from statistics import median
+from statistics import fmean, median
 from typing import Any, Self
 
 from steps.core.loop.layer_figures import ACTIVATIONS, Culprit, Figures, spike_at
@@ -133,10 +133,12 @@ def _changed_by(factor: float, words: str, layer: str, figure: str) -> Culprit:
 
 
 def _is_jump(value: float, earlier: list[float], least: float) -> bool:
-    """The noise is taken from the changes between steps, so that a falling curve does not count as noisy."""
+    """The noise is each step's distance from the mean of its neighbours, so that a falling curve is not noisy.
+
+    For normal noise, the mean of that distance is within 3% of the standard deviation.
+    """
     if (rise := value - median(earlier[-_LATEST:])) <= least:
         return False
-    changes = [after - before for before, after in itertools.pairwise(earlier)]
-    deviation = math.sqrt(sum(change**2 for change in changes) / len(changes) / 2)
+    deviation = fmean(abs(earlier[at] - (earlier[at - 1] + earlier[at + 1]) / 2) for at in range(1, len(earlier) - 1))
     largest_rise = max(earlier[at] - median(earlier[at - _LATEST : at]) for at in range(_LATEST, len(earlier)))
     return rise > max(_DEVIATIONS * deviation, _TIMES_LARGEST_RISE * largest_rise)
