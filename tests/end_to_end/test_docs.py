@@ -142,7 +142,7 @@ def test_a_bad_document_is_found_and_skipped(reader):
     text = run(reader, "spiky.py").text + reader._runs[-1]._out.read_text()
     dirty, skipping = load_runs(reader.prefix, "^dirty/")
     garbage = json.loads((reader.folder / "dirty.jsonl").read_text().splitlines()[100])["text"]
-    step = max(dirty.metrics[20:], key=lambda row: row["train/loss"])["step"]
+    step = max(dirty.metrics[30:], key=lambda row: row["train/loss"])["step"]
     assert any(len(each) > 16 and each in garbage for each in load_batch(dirty, step).texts)
     assert re.search(r"step \d+, tokens \d+ to \d+ of text: (.*)", text)[1] in garbage
     steps = [spike["step"] for spike in dirty.spikes]
