@@ -7,15 +7,14 @@ from typing import Any, TypeVar
 
 from executor import ExecutorStep, Hooks, InputError, InputName
 from infra.storage import store_for
-from infra.units import format_bytes, format_count, format_flops, format_hours, format_seconds, plural
+from infra.units import format_bytes, format_count, format_hours, format_seconds, plural
 from steps.config.mixture import Portion, folder_of
 from steps.config.model.settings import own_measures
-from steps.config.optimizer import OptimizerConfig
 from steps.config.resolved_run import ResolvedRun, UpdateRule
 from steps.formats.checkpoint_files import check_location
 from steps.formats.huggingface.model_families import check_weights_suit
 from steps.formats.outdated_scores import only_touch_evaluation
-from steps.formats.run_result import RunResult, kept_checkpoints, read_result
+from steps.formats.run_result import RunResult, read_result
 from steps.formats.skipped_steps import SKIPPED
 from steps.formats.tokens.cache_description import CacheDescription, check_separators, read_description
 from steps.formats.tokens.run_conversations import (
@@ -29,6 +28,7 @@ from steps.formats.tokens.text_rules import check_vocabulary
 from steps.planner import Estimate
 from steps.planner.hardware import GIB
 from steps.planner.run_layout import describe_layout, hardware_for, training_layout, try_layouts
+from steps.training.checks.branch_starts import describe_replay, suggest_branch, why_it_cannot_start
 from steps.training.checks.declared_inputs import DeclaredInputs
 from steps.training.checks.earlier_runs import check_earlier_output
 from steps.training.checks.encodings import check_encodings
@@ -37,7 +37,6 @@ from steps.training.checks.useless_settings import useless_settings, why_router_
 from steps.training.checks.weight_groups import check_groups, describe_groups
 from steps.training.compiling import compile_elsewhere, summarise_compiled
 from steps.training.config import TrainConfig, origin_of, resolve
-from steps.training.replay import after_replay, last_known_step, needs_replay
 
 T = TypeVar("T")
 
@@ -93,7 +92,7 @@ def check_inputs(run: ResolvedRun, declared: DeclaredInputs) -> None:
     check_location(run.folder)
     if (weights := run.start.initial_weights) and store_for(weights).read(f"{weights}/config.json"):
         check_weights_suit(weights, model)
-    if problem := _why_it_cannot_start(run):
+    if problem := why_it_cannot_start(run):
         raise InputError(problem)
     for folder in (folder_of(component.tokens) for component in run.data.mixture.components.values()):
         if description := read_description(folder):
@@ -134,8 +133,8 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
         work["branch"] = {"step": branch.step, "summary": f"takes {taken} of step {branch.step:,} from {parent}"}
         if branch.skip:
             work["branch"]["summary"] += f", and skips {plural(len(branch.skip), 'step')}"
-        warnings += filter(None, [*branch.warnings, _why_it_cannot_start(run)])
-    if replay := _describe_replay(run, estimate):
+        warnings += filter(None, [*branch.warnings, why_it_cannot_start(run)])
+    if replay := describe_replay(run, estimate):
         work["replay"] = replay
         work["estimate"] |= {name: work["estimate"][name] + replay[name] for name in ("run_seconds", "device_hours")}
     return work
@@ -173,7 +172,7 @@ def advise(run: ResolvedRun, changed: Collection[str], earlier: str) -> list[str
     if all(name.startswith(("data.", "initial_weights", "branch.run")) for name in changed):
         return None
     result = read_result(earlier) if set(changed) == {"steps"} else None
-    return [_suggest_branch(result, run.update.optimizer, run.update.length.steps)] if result else []
+    return [suggest_branch(result, run.update.optimizer, run.update.length.steps)] if result else []
 
 
 def _describe_further_models(rule: UpdateRule) -> dict[str, Any]:
@@ -242,53 +241,3 @@ def _summarise_estimate(estimate: Estimate) -> dict[str, Any]:
     amounts = f"{format_bytes(plan['peak_memory_gib'] * GIB)} a device, {format_seconds(plan['run_seconds'])}"
     hours = format_hours(plan["device_hours"])
     return figures | {"summary": f"{amounts}, {hours} device-hours, with {describe_layout(estimate)}"}
-
-
-def _why_it_cannot_start(run: ResolvedRun) -> str | None:
-    """Return an error message if a branch's parent has ended, and its state can be neither loaded nor replayed."""
-    if not (branch := after_replay(run).start.branch):
-        return None
-    if needs_replay(run):
-        return None
-    parent = read_result(branch.run)
-    if parent and parent.outcome == "diverged" and branch.step >= parent.step and run.parent:
-        return f"its parent diverged at step {parent.step:,}, before the end of step {branch.step:,}; lower at="
-    return parent.why_no_checkpoint_at(branch.step) if parent else None
-
-
-def _describe_replay(run: ResolvedRun, estimate: Estimate) -> dict[str, Any] | None:
-    """A parent that is still to reach the step will keep it, if the branch waits for that parent."""
-    if not (branch := run.start.branch) or not run.parent or not needs_replay(run):
-        return None
-    is_passed = read_result(branch.run) or max(kept_checkpoints(branch.run), default=0) > branch.step
-    if (branch.waits and not is_passed) or (known := last_known_step(run)) == branch.step:
-        return None
-    rule, plan = run.parent.update, estimate.as_json()
-    flops = rule.length.spent_by(branch.step, rule.model)[1] - rule.length.spent_by(known, rule.model)[1]
-    own = run.update.length
-    share = flops / own.flops_for(own.batch_tokens * max(own.own_steps, 1), run.update.model)
-    seconds, hours = share * plan["run_seconds"], share * plan["device_hours"]
-    summary = (
-        f"its parent has no checkpoint there, so it first repeats the steps {known + 1:,} to {branch.step:,}: "
-        f"{format_flops(flops)} FLOPs, {format_seconds(seconds)}, {format_hours(hours)} device-hours"
-    )
-    return {
-        "steps": branch.step - known,
-        "flops": flops,
-        "run_seconds": seconds,
-        "device_hours": hours,
-        "summary": summary,
-    }
-
-
-def _suggest_branch(earlier: RunResult, optimizer: OptimizerConfig, steps: int) -> str:
-    def rates_agree(step: int) -> bool:
-        return optimizer.learning_rate_at(step, steps) == optimizer.learning_rate_at(step, earlier.size.steps)
-
-    if not (shared := [step for step in earlier.checkpoints if step < steps and rates_agree(step)]):
-        return "the earlier run kept no checkpoint on this schedule; with optimizer.decay set, a run can be extended"
-    caveat = "" if rates_agree(1) else " (its warm-up, a fraction of the run, stays as it was)"
-    return (
-        f"to save {shared[-1]:,} steps, keep the earlier run in the source and branch from it{caveat}: "
-        f'branch_step(NEW_NAME, EARLIER_RUN, {{"steps": {steps}}}, at={shared[-1]})'
-    )

@@ -20,6 +20,7 @@ from steps.core.batches.inputs import Batch
 from steps.core.batches.reading import TrainingData, prefetched
 from steps.core.loop.cadence import Cadence
 from steps.core.loop.checkpoints import Checkpoints, Saved
+from steps.core.loop.health import Health
 from steps.core.loop.held_out import HeldOutSets
 from steps.core.loop.metrics_log import MetricsLog
 from steps.core.loop.monitor import Diverged, Monitor
@@ -133,7 +134,10 @@ class _Training:
             watch = watch.for_branch(has_same_data=bool(run.start.branch and run.start.branch.has_same_data))
         self.cadence = Cadence(run.timetable, control.steps_to_keep)
         self.log = MetricsLog(run.folder, run.tracking, metrics, writes=jax.process_index() == 0)
-        self.monitor = Monitor(run, self.trainer, self.data, self.log, tallies, watch, control.progress)
+        self.health = Health(run, self.trainer.model, tallies, watch)
+        self.monitor = Monitor(
+            self.trainer, self.data, self.log, run.timetable.log_every, self.health, control.progress
+        )
         self.profile: Profile | None = None
         self.stored_adapter = StoredAdapter.of(run) if run.update.adapter and jax.process_index() == 0 else None
 
@@ -195,7 +199,7 @@ class _Training:
             model_fields={each.name: getattr(model, each.name) for each in fields(ModelConfig)},
             has_own_block=model.has_own_block,
             begin=self.first_cache.vocabulary.begin,
-            hardware=tuple(self.monitor.tallies.hardware),
+            hardware=tuple(self.health.tallies.hardware),
             adapter=self.stored_adapter,
         )
         write_result(result)
@@ -212,7 +216,7 @@ class _Training:
         rule = self.run.update
         size = rule.size
         places, _ = rule.length.spent_by(step, rule.model)
-        return replace(size, tokens=size.tokens - self.monitor.tallies.padding * size.tokens // max(places, 1))
+        return replace(size, tokens=size.tokens - self.health.tallies.padding * size.tokens // max(places, 1))
 
     def _fetch(self, steps: range) -> tuple[range, Batch | None]:
         if self.cadence.skips(steps[0]):
@@ -271,15 +275,14 @@ class _Training:
             return b"".join(earlier) + to_line(row | self._evaluate(row["step"]))
 
     def _save(self, step: int) -> None:
-        cadence, tallies, watch = self.cadence, self.monitor.tallies, self.monitor.watch
-        spikes = [each.step for each in watch.spikes if each.is_avoidable]
+        cadence, tallies, watch = self.cadence, self.health.tallies, self.health.watch
         with self.stopwatch.on("checkpoints"):
             cadence.read_keep_requests()
             self.checkpoints.save(
                 Saved(step, self.state, self.log.text, self.data.drawn(step), asdict(tallies), asdict(watch)),
                 for_good=cadence.keeps_for_good(step),
                 requested=cadence.requested,
-                spikes=spikes[:1] + spikes[-1:],
+                spikes=self.health.steps_to_go_back_to,
             )
         cadence.saved_at = time.monotonic()
         self.monitor.restart_clock()
