@@ -84,18 +84,17 @@ def is_queued(prefix: str, wanted: str) -> bool:
 
     A driver that was killed on another machine cannot be told from one that is still at work.
     """
+    found = False
     for run in read_runs(prefix, damaged=[]):
-        if not (driver := run.get("driver")) or has_ended(driver["pid"], driver["pid_space"], driver["start"]):
-            continue
+        driver = run.get("driver")
+        is_under_way = bool(driver and not has_ended(driver["pid"], driver["pid_space"], driver["start"]))
         for step in run["steps"]:
-            if wanted in (step["name"], step["key"], layout.path_of(prefix, step["key"])) and step["state"] in (
-                "todo",
-                "resume",
-            ):
-                state = read_state(layout.path_of(prefix, step["key"]))
-                if not state or not (is_running(state) or state.updated > run["time"]):
-                    return True
-    return False
+            if wanted in (step["name"], step["key"], path := layout.path_of(prefix, step["key"])):
+                if (state := read_state(path)) and is_running(state):
+                    return False
+                is_waiting = step["state"] in ("todo", "resume") and not (state and state.updated > run["time"])
+                found |= is_under_way and is_waiting
+    return found
 
 
 def snapshot_in(run: dict[str, Any]) -> dict[str, Any] | None:

@@ -16,6 +16,7 @@ from steps.config.mixture import Mixture
 from steps.config.model.settings import ModelConfig
 from steps.config.optimizer import OptimizerConfig
 
+PARENT_CONFIG = "branch.parent"  # A copy that only a replay needs.
 _BASES_OF_OWN_CLASSES = {"model": ModelConfig, "optimizer": OptimizerConfig, "data": Mixture}
 _SEQUENCES = {"list": list, "tuple": tuple}
 
@@ -25,7 +26,7 @@ class StoredConfig:
 
     def __init__(self, spec: StepSpec, prefix: str) -> None:
         texts = spec.identity | spec.recorded | spec.runtime
-        self._texts = {field: text for field, text in texts.items() if not field.startswith("branch.parent")}
+        self._texts = {field: text for field, text in texts.items() if not field.startswith(PARENT_CONFIG)}
         self._prefix = prefix
         ours = (cls for cls in _subclasses(IdentityConfig) if cls.__module__.startswith("steps."))
         self._classes = {tag_of(cls): cls for cls in ours if dataclasses.is_dataclass(cls)}

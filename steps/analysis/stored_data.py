@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from executor.identity.local_files import content_digest
 from executor.identity.texts import decode, file_text
-from executor.records.layout import path_of
-from executor.records.state import is_as_read, read_state
+from executor.records.state import read_state
 from executor.step import LocalInput
 from infra import InputError
 from steps.analysis.stored_config import StoredConfig
@@ -18,6 +17,7 @@ from steps.config.run_length import Inherited, RunLength, Windowing
 from steps.formats.checkpoint_files import read_listing
 from steps.formats.run_result import kept_checkpoints
 from steps.formats.tokens.pair_places import read_place
+from steps.training.checks.read_inputs import changed_inputs, prefix_of
 from steps.training.model_source import is_stored_run
 
 if TYPE_CHECKING:
@@ -33,10 +33,7 @@ class StoredData:
         if not state or not spec or not is_stored_run(spec):
             raise InputError(f"{folder} has no record of a training run; `stepstone ls` lists the steps that there are")
         self.folder = folder
-        self._inputs = spec.inputs
-        named = f"/{state.key}" if state.key else folder[folder.rfind(f"/{state.name}-") :]
-        self._prefix = folder.removesuffix(named)
-        self.config = StoredConfig(spec, self._prefix)
+        self.config = StoredConfig(spec, prefix_of(folder, state))
         self.steps: int = self.config.rebuilt("steps")
         branch: Branch | None = self.config.rebuilt("branch")
         self.branch = None if branch is None or branch.weights_only else branch
@@ -69,10 +66,11 @@ class StoredData:
         found = {
             name: replace(each, tokens=self._found(name, each.tokens)) for name, each in mixture.components.items()
         }
-        for key, used in self._inputs.items():
-            folder = path_of(self._prefix, key)
-            if any(f"{folder_of(each.tokens)}/".startswith(f"{folder}/") for each in found.values()):
-                _require_as_read(folder, used)
+        for cache, is_gone in changed_inputs(self.folder, [folder_of(each.tokens) for each in found.values()]):
+            fault = (
+                "is gone; run its step again" if is_gone else "has since been made anew, with other content; restore it"
+            )
+            raise InputError(f"the run read the token cache {cache}, which {fault}")
         return replace(mixture, components=found)
 
     def _found(self, component: str, tokens: Any) -> Tokens:
@@ -87,9 +85,3 @@ class StoredData:
             if file_text(content_digest(LocalInput(path))) != getattr(tokens, part):
                 raise InputError(f"{path} has changed since {self.folder} read it; restore that file")
         return replace(tokens, **places)
-
-
-def _require_as_read(cache: str, used: str) -> None:
-    if (state := read_state(cache)) and not (state.result and is_as_read(used, state.result.content_id)):
-        fault = "has been made anew" if state.result else "is gone"
-        raise InputError(f"the token cache {cache} {fault} since the run read it; restore it, or run its step again")

@@ -124,6 +124,7 @@ class Timetable:
     decay_start: int
     checkpoints: CheckpointConfig
     profile_steps: tuple[int, int] | None
+    is_replay: bool = False
 
 
 @dataclass(frozen=True)

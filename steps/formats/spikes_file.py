@@ -12,6 +12,7 @@ from infra.storage import store_for
 FORMAT = 1
 SPIKES_FILE = "spikes.json"
 _MOST_DESCRIBED = 10
+_MOST_AVOIDED = 30
 
 # "untrained" is a divergence that no single batch has caused.
 Kind = Literal["jump", "non-finite", "untrained"]
@@ -25,6 +26,9 @@ class Spike:
     layer: str | None = None  # As in the names of the metrics `layer/LAYER/...`.
     figure: str | None = None  # The last part of that name, for the figure in which it began.
     until: int | None = None  # The last step of a jump, once the run has come back to where it was.
+    # If the loss went on rising: the step and the value of its highest point.
+    peak_step: int | None = None
+    peak_loss: float | None = None
     is_skipped: bool = False  # Whether the optimizer left the step's update out.
 
     @classmethod
@@ -40,6 +44,8 @@ class Spike:
         if self.kind != "jump" and not self.is_skipped:
             return f"diverged at step {self.step:,}: {self.what}"
         ending = "; the optimizer skipped that step" if self.is_skipped else ""
+        if self.peak_step:
+            ending += f"; the loss peaked at {self.peak_loss:.3g} in step {self.peak_step:,}"
         if self.until and self.until > self.step:
             ending += f"; it lasted until step {self.until:,}"
         return f"spike at step {self.step:,}: {self.what}{ending}"
@@ -71,10 +77,15 @@ def read_spikes(run: str) -> list[Spike]:
 
 def describe_spikes(spikes: Sequence[Spike]) -> Iterator[str]:
     """Of many spikes, describe the first ones and the last, which may be a divergence."""
-    yield from map(str, spikes[:-1][: _MOST_DESCRIBED - 1])
+    yield from map(_in_hindsight, spikes[:-1][: _MOST_DESCRIBED - 1])
     if (more := len(spikes) - _MOST_DESCRIBED) > 0:
         yield f"{more:,} more spikes are in {SPIKES_FILE}"
-    yield from map(str, spikes[-1:])
+    yield from map(_in_hindsight, spikes[-1:])
+
+
+def _in_hindsight(spike: Spike) -> str:
+    is_open = spike.kind == "jump" and spike.until is None and not spike.is_skipped
+    return f"{spike}; the run has not come back from it" if is_open else str(spike)
 
 
 def summarise_spikes(spikes: Sequence[Spike]) -> str:
@@ -91,7 +102,11 @@ def summarise_spikes(spikes: Sequence[Spike]) -> str:
 
 def branch_around(name: str, spikes: Sequence[Spike], *, is_finished: bool) -> str | None:
     """Return the source of a branch that leaves out the spikes. In it, `run` stands for the run's step."""
-    if not (steps := sorted({each.step for each in spikes if each.is_avoidable})[:_MOST_DESCRIBED]):
+    steps = sorted({step for each in spikes if each.is_avoidable for step in (each.step, each.peak_step) if step})
+    if not steps:
         return None
-    parent, own_name = "run" if is_finished else "run.nonblocking()", json.dumps(f"{name}-skip", ensure_ascii=False)
-    return f"branch_step({own_name}, {parent}, at={steps[0] - 1}, skip={steps})"
+    shown, own_name = steps[:-1][: _MOST_AVOIDED - 1] + steps[-1:], json.dumps(f"{name}-skip", ensure_ascii=False)
+    notes = [] if is_finished else ["stop the run first, and take it out of the steps that you run"]
+    notes += [f"{len(steps) - len(shown):,} more steps are in {SPIKES_FILE}"] * (len(steps) > len(shown))
+    call = f"branch_step({own_name}, {'run' if is_finished else 'run.nonblocking()'}, at={steps[0] - 1}, skip={shown})"
+    return f"{call}  # {'; '.join(notes)}" if notes else call

@@ -11,9 +11,12 @@ from infra.storage import store_for
 from infra.units import format_seconds
 
 FORMAT = 1
-LOST = "lost to preemption"  # What attempts did after their last checkpoint, however they ended.
+START_UP = "start-up"
+# These two are what attempts did after their last checkpoint.
+LOST = "lost to preemption"
+LOST_TO_ERRORS = "lost to errors"
 UNMEASURED = "not measured"  # The attempts of an earlier release.
-_ALWAYS_SHOWN = ("start-up", "compiling", "steps", "waiting for data", "evaluation", "checkpoints", LOST)
+_ALWAYS_SHOWN = (START_UP, "compiling", "steps", "waiting for data", "evaluation", "checkpoints", LOST)
 
 
 class Stopwatch:
@@ -21,7 +24,7 @@ class Stopwatch:
 
     def __init__(self, earlier: Mapping[str, float] | None = None) -> None:
         self._seconds = defaultdict(float, dict.fromkeys(_ALWAYS_SHOWN, 0.0) | dict(earlier or {}))
-        self._activity = "start-up"
+        self._activity = START_UP
         self._since = time.monotonic()
         self._lock = threading.Lock()
 

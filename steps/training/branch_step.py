@@ -52,8 +52,8 @@ def branch_step(
     if skip and skip[0] <= at:
         raise InputError(f"a branch at step {at:,} has already trained on step {skip[0]:,}; use at={skip[0] - 1}")
 
-    source, skipped_since = _trainer_of(at, run, carries_on=not weights_only)
-    branch = Branch(run=parent if source is run else source, step=at, weights_only=bool(weights_only))
+    source, skipped_since = _trainer_of(at, parent, carries_on=not weights_only)
+    branch = Branch(run=source, step=at, weights_only=bool(weights_only))
     config = with_changes(replace(config, branch=branch, initial_weights=None, run_id=None), changes or {})
     if not weights_only and (skip or skipped_since):
         require_int("steps", steps := value_of(config, "steps"))
@@ -86,8 +86,12 @@ def _usual_start(name: str, config: TrainConfig, weights_only: bool) -> int:
     return at
 
 
-def _trainer_of(step: int, run: ExecutorStep, *, carries_on: bool) -> tuple[ExecutorStep, set[int]]:
-    """Return the run or the ancestor that trained `step`, and the steps that it and its descendants skip."""
+def _trainer_of(step: int, given: Any, *, carries_on: bool) -> tuple[Any, set[int]]:
+    """Return the run or the ancestor that trained `step`, and the steps that it and its descendants skip.
+
+    An ancestor is not waited for if any of its descendants is not, or does not wait.
+    """
+    run, waits = getattr(given, "step", given), getattr(given, "block_on_step", True)
     config = config_of(run, "branch_step")
     skipped = set(config.skip)
     while (branch := config.branch) and step < config.inherited_steps:
@@ -98,6 +102,6 @@ def _trainer_of(step: int, run: ExecutorStep, *, carries_on: bool) -> tuple[Exec
                 f"{run.name} has settings of its own only after step {branch.step:,}, so it cannot be repeated from "
                 f"step {step:,}; use at={branch.step}, or branch from {branch.parent_step.name}"
             )
-        run, config = branch.parent_step, earlier
+        run, config, waits = branch.parent_step, earlier, waits and branch.waits
         skipped.update(config.skip)
-    return run, skipped
+    return run if waits else run.nonblocking(), skipped

@@ -78,7 +78,9 @@ def after_searches(make: Callable[P, ExecutorStep]) -> Callable[P, ExecutorStep]
             return make_with((yield given))
 
         if (at := call.arguments.get("at")) is not None:
-            require_int("at", at)
+            require_int("at", at, minimum=0)
+        elif isinstance(skip := call.arguments.get("skip"), Sequence) and skip and isinstance(first := skip[0], int):
+            at = first - 1  # If they are not in order, the branch replays.
         stand_ins = [_stand_in(each) for each in given]
         like = make_with(stand_ins) if all(stand_ins) else None
         return DeferredStep(name, decide, None, like=like, starts_from=at)  # type: ignore[arg-type]

@@ -20,10 +20,14 @@ REPLAY = "replay"  # The folder. A commit names the replay's checkpoints as `rep
 
 def train_after_replay(run: ResolvedRun, control: "Control") -> Outcome | Literal["stopped"]:
     from steps.core.loop.main_loop import train
+    from steps.core.mesh.hosts import as_first_host_has
 
     own = [name for name in control.checkpoints if not name.startswith(f"{REPLAY}/")]
-    if not own and needs_replay(after_replay(run)) and _replay(run, control) == "stopped":
-        return "stopped"
+    if run.parent and not own:
+        # A parent that is still training may look different to each host.
+        known = as_first_host_has({last_known_step(run)} if needs_replay(after_replay(run)) else set())
+        if known and _replay(_replay_from(known.pop(), run), control) == "stopped":
+            return "stopped"
     return train(after_replay(run), replace(control, checkpoints=own))
 
 
@@ -41,14 +45,10 @@ def last_known_step(run: ResolvedRun) -> int:
     return max(earlier, default=run.parent.update.length.inherited.steps)
 
 
-def _replay(run: ResolvedRun, control: "Control") -> Literal["success", "stopped"]:
+def _replay(replay: ResolvedRun, control: "Control") -> Literal["success", "stopped"]:
     from steps.core.loop.main_loop import train
-    from steps.core.mesh.hosts import as_first_host_has
 
-    (known,) = as_first_host_has({last_known_step(run)})
-    replay = _replay_from(known, run)
-    if known < replay.timetable.last_step:
-        print(f"replaying the steps {known + 1:,} to {replay.timetable.last_step:,} of its parent")
+    print(f"replaying its parent up to step {replay.timetable.last_step:,}")
     own = replace(
         control,
         checkpoints=[name.removeprefix(f"{REPLAY}/") for name in control.checkpoints],
@@ -66,16 +66,23 @@ def _replay_from(known: int, run: ResolvedRun) -> ResolvedRun:
     """Return the parent as a run that goes from the step `known` to the branch's, on the branch's hardware."""
     branch, parent = run.start.branch, run.parent
     assert branch and parent
-    parent = after_replay(replace(parent, folder=branch.run))
+    parent, checkpoint = after_replay(replace(parent, folder=branch.run)), kept_checkpoints(branch.run).get(known)
+    if not checkpoint and known != parent.update.length.inherited.steps:
+        raise InputError(f"its parent has just pruned the checkpoint at step {known:,}; stop that run, and try again")
     checkpoints = replace(run.timetable.checkpoints, keep_last=1, keep_every=None)
     timetable = replace(
-        parent.timetable, last_step=branch.step, decay_start=0, checkpoints=checkpoints, profile_steps=None
+        parent.timetable,
+        last_step=branch.step,
+        is_replay=True,
+        decay_start=0,
+        checkpoints=checkpoints,
+        profile_steps=None,
     )
     return replace(
         parent,
         folder=f"{run.folder}/{REPLAY}",
         update=parent.update if parent.resources == run.resources else replace(parent.update, layout=run.update.layout),
-        start=replace(parent.start, checkpoint=kept_checkpoints(branch.run).get(known)),
+        start=replace(parent.start, checkpoint=checkpoint),
         timetable=timetable,
     )
 

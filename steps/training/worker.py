@@ -17,7 +17,16 @@ from steps.formats.run_result import RunResult, require_result
 from steps.formats.skipped_steps import SKIPPED
 from steps.formats.spikes_file import branch_around, describe_spikes, read_spikes
 from steps.formats.summary_file import write_summary
-from steps.formats.time_spent import LOST, UNMEASURED, Stopwatch, describe_seconds, read_seconds, write_seconds
+from steps.formats.time_spent import (
+    LOST,
+    LOST_TO_ERRORS,
+    START_UP,
+    UNMEASURED,
+    Stopwatch,
+    describe_seconds,
+    read_seconds,
+    write_seconds,
+)
 from steps.formats.tokens.pair_places import write_places
 from steps.training.checks.epochs import check_epochs
 from steps.training.own_code.stored_blocks import prepare_to_store
@@ -59,7 +68,7 @@ def adopt_credentials() -> Credentials:
 
 def train_in_worker(run: ResolvedRun) -> None:
     attempt = current_attempt()
-    stopwatch = Stopwatch(_seconds_before(run.folder))
+    stopwatch = Stopwatch(earlier := _seconds_before(run.folder))
     check_epochs(run.data)
     attempt.doing("loading JAX and the data")
     gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
@@ -69,6 +78,7 @@ def train_in_worker(run: ResolvedRun) -> None:
     from steps.core.loop.main_loop import Control
 
     if jax.process_index() == 0:
+        write_seconds(run.folder, earlier)
         write_places(run.folder, run.data.mixture)
     store_code = prepare_to_store(run.update.model) if run.update.model.has_own_block else None
 
@@ -101,11 +111,14 @@ def train_in_worker(run: ResolvedRun) -> None:
 
 
 def _seconds_before(folder: str) -> dict[str, float]:
-    """Return what the earlier attempts did up to their last checkpoint. All else that they took was lost."""
-    attempt, state = current_attempt(), read_state(folder)
-    in_all = sum(each.seconds or 0 for each in attempts_at(folder, state)) if state else 0
-    kept = (read_seconds(folder) or {UNMEASURED: in_all}) if attempt.checkpoint else {}
-    return kept | {LOST: kept.get(LOST, 0) + max(in_all - sum(kept.values()), 0)}
+    """Account for all earlier attempts. Each has stored its times at its start and at each of its checkpoints."""
+    attempts = attempts_at(folder, state) if (state := read_state(folder)) else []
+    in_all, stored = sum(each.seconds or 0 for each in attempts), read_seconds(folder)
+    if stored is None and current_attempt().checkpoint:
+        return {UNMEASURED: in_all}
+    seconds, cause = stored or {}, attempts[-1].cause if attempts else "done"
+    rest = {"done": START_UP, "error": LOST_TO_ERRORS}.get(cause, LOST)
+    return seconds | {rest: seconds.get(rest, 0) + max(in_all - sum(seconds.values()), 0)}
 
 
 def _keep_with_weights(run: ResolvedRun, store_code: Callable[[str], None] | None) -> None:

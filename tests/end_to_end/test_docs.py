@@ -270,7 +270,8 @@ def test_the_api_reference_is_up_to_date():
 def test_trackers(reader):
     folder = Path(run(reader, "tracked.py")["small/tracked"]["output_path"])
     assert wandb_sessions(reader.folder)[0][1] == (rows := read_metrics(folder))
-    assert len(tensorboard_rows(folder / "tensorboard")) == len(rows) == 40
+    assert len(board := tensorboard_rows(folder / "tensorboard")) == len(rows) == 40
+    assert board[19]["layer/0/update_norm"] == pytest.approx(rows[19]["layer/0/update_norm"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -26,6 +26,7 @@ from infra import InputError
 from infra.storage import read_each
 from infra.table import columns
 from infra.units import format_bytes, format_seconds
+from steps.analysis.stored_config import PARENT_CONFIG
 from steps.command.base import STEP_HELP, Command, Report, open_inventory, show_lines
 from steps.formats.spikes_file import SPIKES_FILE, Spike, branch_around, describe_spikes, read_spikes, summarise_spikes
 from steps.formats.time_spent import describe_seconds, read_seconds
@@ -162,7 +163,7 @@ def _detail_lines(step: Stored, report: Report) -> Iterator[str]:
     state = step.state
     facts = {"path": step.path, "state": _state_text(report), "size": format_bytes(report["bytes"])}
     facts |= {name: report[name] for name in ("holder", "version", "checkpoint", "accepted_drifts") if report[name]}
-    facts |= {"time": describe_seconds(report["seconds"])} if report["seconds"] else {}
+    facts |= {"time": describe_seconds(report["seconds"])} if any((report["seconds"] or {}).values()) else {}
     if result := state.result:
         facts |= {"result": result.id, "finished": time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(result.finished))}
         facts |= {"took": format_seconds(seconds_spent(state, attempts_at(step.path, state)))} if result.started else {}
@@ -173,7 +174,8 @@ def _detail_lines(step: Stored, report: Report) -> Iterator[str]:
     branch = branch_around(report["name"], report["spikes"], is_finished=bool(state.result))
     sections["spikes"] = [(text,) for text in describe_spikes(report["spikes"])]
     sections["to train on without those batches"] = [(branch,)] if branch else []
-    sections |= {f"{kind} values": sorted(values.items()) for kind, values in report["config"].items()}
+    for kind, values in report["config"].items():
+        sections[f"{kind} values"] = sorted(item for item in values.items() if not item[0].startswith(PARENT_CONFIG))
     sections["lineage"] = [(each["path"], each["since"]) for each in report["lineage"]]
     sections["used by"] = [(key,) for key in report["used_by"]]
     sections["code"] = [(", ".join(report["code"]),)] if report["code"] else []

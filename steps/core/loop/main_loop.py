@@ -173,7 +173,11 @@ class _Training:
                 self._save(steps[-1])
             if must_stop:
                 return "stopped"
-        if self.first_step > self.run.timetable.last_step and not self.checkpoints.kept:  # A replay may have no steps.
+        if (
+            self.run.timetable.is_replay
+            and self.first_step > self.run.timetable.last_step
+            and not self.checkpoints.kept
+        ):
             self._save(self.run.timetable.last_step)
         return "success"
 
@@ -282,7 +286,7 @@ class _Training:
                 Saved(step, self.state, self.log.text, self.data.drawn(step), asdict(tallies), asdict(watch)),
                 for_good=cadence.keeps_for_good(step),
                 requested=cadence.requested,
-                spikes=self.health.steps_to_go_back_to,
+                spikes=() if self.run.timetable.is_replay else self.health.steps_to_go_back_to,
             )
         cadence.saved_at = time.monotonic()
         self.monitor.restart_clock()

@@ -40,6 +40,7 @@ class SpikeWatch:
     log_norms: list[float] = field(default_factory=list)
     layers: list[Figures] = field(default_factory=list)
     high_steps: int = 0  # How long the present spike has lasted.
+    highest_loss: float = 0  # In the present spike.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -72,10 +73,14 @@ class SpikeWatch:
         is_new = not self.high_steps or self.spikes[-1].is_skipped
         if is_new:
             self.note(spike_at(step, "jump", " and ".join(jumps), self._culprit(figures), is_skipped=is_skipped))
+        is_peak = not is_new and loss > self.highest_loss and _is_loss_jump(loss, self.losses)
+        if is_peak:
+            self.spikes[-1].peak_step, self.spikes[-1].peak_loss = step, loss
+        self.highest_loss = loss if is_new or is_peak else self.highest_loss
         self.high_steps += 1
         if self.high_steps == _WINDOW:
             self.forget()
-        return is_new
+        return is_new or is_peak
 
     def note(self, spike: Spike) -> None:
         self.spikes[_MOST_SPIKES - 1 :] = []
@@ -84,9 +89,9 @@ class SpikeWatch:
     def _jumps(self, loss: float, norm: float, figures: Figures, tokens: float) -> list[str]:
         if len(self.losses) < _FEWEST_STEPS:
             return []
-        jumps, level = [], median(self.losses[-_LATEST:])
-        if _is_jump(loss, self.losses, max(_LEAST_LOSS_RISE, _LEAST_LOSS_SHARE * abs(level))):
-            jumps.append(f"the loss jumped from {level:.3g} to {loss:.3g}")
+        jumps = []
+        if _is_loss_jump(loss, self.losses):
+            jumps.append(f"the loss jumped from {median(self.losses[-_LATEST:]):.3g} to {loss:.3g}")
         least_factor = max(_LEAST_NORM_FACTOR, _NORM_FACTOR_OF_ONE_TOKEN / math.sqrt(max(tokens, 1)))
         if _is_jump(math.log(norm), self.log_norms, math.log(least_factor)):
             usual = math.exp(median(self.log_norms[-_LATEST:]))
@@ -130,6 +135,10 @@ def _is_within(ratio: float, factor: float) -> bool:
 
 def _changed_by(factor: float, words: str, layer: str, figure: str) -> Culprit:
     return Culprit(f"the {words} of {name_of_layer(layer)} ({factor:.3g} times its usual size)", layer, figure)
+
+
+def _is_loss_jump(loss: float, earlier: list[float]) -> bool:
+    return _is_jump(loss, earlier, max(_LEAST_LOSS_RISE, _LEAST_LOSS_SHARE * abs(median(earlier[-_LATEST:]))))
 
 
 def _is_jump(value: float, earlier: list[float], least: float) -> bool:

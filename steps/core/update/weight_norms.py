@@ -20,7 +20,10 @@ class Squares(NamedTuple):
 
 
 def squared_norms(tree: PyTree, params: PyTree) -> ByWeight:
+    """A state is no part of any norm, and may hold any number. Its entry is 0 unless it is not finite."""
+
     def of_weight(declared: Param, values: Array) -> Array:
+        values = jnp.where(jnp.isfinite(values), 0, values) if declared.role == "state" else values
         within_layer = tuple(range(declared.axes[:1] == ("layers",), values.ndim))
         return jnp.sum(jnp.square(values.astype(jnp.float32)), axis=within_layer).ravel()
 

@@ -178,6 +178,7 @@ def test_an_inherited_step_is_taken_from_the_ancestor(mixture):
     first = branch_step("first", parent, skip=[6])
     again = branch_step("again", first, skip=[3]).config.branch
     assert (again.run, again.step, again.skip) == (parent, 2, (3, 6))
+    assert not branch_step("again", branch_step("first", parent.nonblocking(), skip=[6]), skip=[3]).config.branch.waits
     assert branch_step("shorter", first, {"steps": 5}, at=2).config.branch.skip == ()
     with pytest.raises(InputError, match="use at=7, or branch from parent"):
         branch_step("again", branch_step("longer", parent, {"steps": 20}), skip=[3])

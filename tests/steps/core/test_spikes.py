@@ -13,10 +13,11 @@ import pytest
 from steps import AdamConfig, SkipOutliers
 from steps.core.batches.reading import TrainingData
 from steps.core.loop.checkpoints import load
+from steps.core.loop.layer_figures import LayerFigures
 from steps.core.loop.spike_watch import SpikeWatch
 from steps.core.update.outliers import empty_window, is_outlier, with_step
 from steps.core.update.trainer import Trainer
-from steps.formats.spikes_file import read_spikes
+from steps.formats.spikes_file import Spike, branch_around, describe_spikes, read_spikes
 from steps.training.config import resolve
 from tests.support.own_models import FaultyModel
 from tests.support.reference import assert_close
@@ -56,6 +57,18 @@ def test_a_lasting_rise_is_one_spike_that_hides_no_later_one():
     assert watched([2.0] * 50 + [5.0] * 150 + [9.0] + [5.0] * 9) == [(51, None), (201, 201)]
 
 
+def test_the_branch_to_paste_has_the_worst_step_and_the_divergence():
+    watch = SpikeWatch()
+    for step, loss in enumerate([3.0] * 99 + [3.5, 3.4, 3.5, 12, 8], 1):
+        watch.add_step(step, loss, 1, {}, tokens=10**6, is_skipped=False)
+    (line,) = describe_spikes(watch.spikes)
+    assert line.endswith("from 3 to 3.5; the loss peaked at 12 in step 103; the run has not come back from it")
+    assert branch_around("a", watch.spikes, is_finished=True) == 'branch_step("a-skip", run, at=99, skip=[100, 103])'
+    many = [*(Spike(step, "jump", "") for step in range(20, 60)), Spike(200, "non-finite", "")]
+    assert "run.nonblocking(), at=19" in (line := branch_around("a", many, is_finished=False))
+    assert "48, 200])  # stop the run first" in line and "11 more steps" in line
+
+
 def test_a_small_batch_may_have_an_odd_gradient_and_an_output_may_jump_alone():
     norms = [1.0] * 30 + [10.0, 1.0]
     assert [watched([2.0] * 32, norms, tokens=tokens) for tokens in (512, 10**5)] == [[], [(31, 31)]]
@@ -65,18 +78,26 @@ def test_a_small_batch_may_have_an_odd_gradient_and_an_output_may_jump_alone():
 
 @pytest.mark.slow
 def test_twenty_healthy_runs_report_no_spike(mixture):
-    config = tiny_config(replace(DENSE, num_layers=1), mixture, steps=100)
+    """They are judged as runs with large batches are, which is the stricter rule."""
+    config = tiny_config(replace(DENSE, num_layers=1), mixture, steps=100, trainer={"layer_statistics": True})
     trainer = Trainer(resolve(config).update, jax.devices()[:1])
+    layers = LayerFigures(trainer.model.transformer)
     for seed in range(20):
         trainer._seed = np.uint32(seed)
-        data, state, figures = TrainingData(resolve(replace(config, seed=seed)).data), trainer.initial_state(), []
+        data, state, watch = (
+            TrainingData(resolve(replace(config, seed=seed)).data),
+            trainer.initial_state(),
+            SpikeWatch(),
+        )
         for step in range(1, 101):
             state, metrics = trainer.dispatch(
                 state, trainer.model.place(data.batch([step], range(8)), 8), range(step, step + 1)
             )
-            figures.append((float(metrics.losses.main), float(metrics.grad_norm)))
-        assert figures[-1][0] < figures[0][0] / 2
-        assert watched(*zip(*figures, strict=True), tokens=128) == []
+            figures = layers.of(metrics := jax.device_get(metrics), is_measured=False)
+            watch.add_step(
+                step, float(metrics.losses.main), float(metrics.grad_norm), figures, tokens=10**6, is_skipped=False
+            )
+        assert metrics.losses.main < 2 and watch.spikes == []
 
 
 def test_outliers_follow_the_rule_of_olmo_core():

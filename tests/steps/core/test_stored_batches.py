@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from executor import ExecutorStep
 from executor.graph import Graph
 from executor.planning.plan import Plan
 from executor.planning.selection import Selection
-from executor.records.state import State, update_state
+from executor.records.state import Result, State, update_state
 from infra import InputError
 from steps import BatchRamp, CheckpointConfig, Component, Mixture, Portion, branch_step, load_batch, train_step
 from tests.support.conversations import random_conversations, write_conversations
-from tests.support.training import DENSE, Runner, losses, tiny_config, write_cache
+from tests.support.training import DENSE, Runner, hooks_of, losses, tiny_config, write_cache
 
 IDS = np.random.default_rng(0).integers(0, 33, 700)
 TALKS = random_conversations([5, 9, 4, 7, 12, 6, 8] * 3)
@@ -72,6 +73,34 @@ def test_each_document_has_its_place_in_its_cache(parent, tmp_path):
         for each in pickle.loads(pickle.dumps(batch.texts)):
             assert each.tokens == streams[each.component][each.start : each.end].tolist() == [*map(int, each.split())]
             assert each.component == "talks" or 0 not in each.tokens[:-1]
+
+
+def test_neither_a_batch_nor_a_replay_is_made_from_other_inputs_than_the_run_read(tmp_path):
+    def cache_has(content):
+        result = content and Result(content, "success", 0, 0, {}, {})
+        update_state(cache.path, lambda _: State(cache.name, cache.digest, result=result))
+
+    tokens = ExecutorStep("tokens", print, {})
+    cache = Graph([tokens], str(tmp_path)).by_step[tokens]
+    write_cache(cache.path, IDS), cache_has("first")
+    run = train_step("run", tiny_config(data=Mixture(components={"text": Component(tokens=tokens)})))
+    folder = recorded(run, tmp_path).folder
+    other = Mixture(components={"other": Component(tokens=write_cache(tmp_path / "other", IDS))})
+    branch = hooks_of(branch_step("branch", run, {"data": other}, at=5), tmp_path)
+    assert load_batch(folder, 1).texts and branch.check_inputs() is None
+    for content, fault in [("second", "made anew"), (None, "is gone")]:
+        cache_has(content)
+        for attempt in (lambda: load_batch(folder, 1), branch.check_inputs):
+            with pytest.raises(InputError, match=fault):
+                attempt()
+
+    def accept_an_edit(state):
+        state.spec.code["Mine"] = "x = 1"
+        return replace(state, accepted=[replace(state.spec, code={"Mine": "x = 2"})])
+
+    cache_has("first"), update_state(folder, accept_an_edit)
+    with pytest.raises(InputError, match="undo the change to Mine"):
+        branch.check_inputs()
 
 
 @pytest.mark.parametrize(
