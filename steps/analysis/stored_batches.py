@@ -34,6 +34,7 @@ class Document(str):
         cache: The folder of that component's token cache.
         start, end: Its range of tokens in that cache.
         row: The number of its sequence in the batch, from 0.
+        is_rejected: Whether it is the rejected side of a pair. The chosen side comes just before it in its row.
         tokens: Its ids, as a list.
         scored: How many of those the step was asked to predict.
         loss: Their mean cross-entropy at the checkpoint that was asked for, or None.
@@ -44,6 +45,7 @@ class Document(str):
     start: int
     end: int
     row: int
+    is_rejected: bool
     tokens: list[int]
     scored: int
     loss: float | None
@@ -116,17 +118,18 @@ def _as_int(step: Any) -> Any:
 
 def _model_at(step: int, stored: StoredData, trust_code: bool) -> "ShardedModel":
     require_int("checkpoint", step)
-    if step not in (kept := kept_checkpoints(stored.folder)):
+    if step not in (kept := stored.checkpoints()):
         remedy = f"use {' or '.join(map(str, list(kept)[-8:]))}" if kept else "it has kept none"
         raise InputError(f"{stored.folder} has no checkpoint at step {step:,}; {remedy}")
-    is_finished = read_result(stored.folder) is not None
-    if not is_finished and (stored.config.has_own_class("model") or stored.config.rebuilt("adapter")):
+    folder, maker = kept[step]
+    is_finished = read_result(maker.folder) is not None
+    if not is_finished and (maker.config.has_own_class("model") or maker.config.rebuilt("adapter")):
         raise InputError("a run with a model class of its own or an adapter can be loaded only once it has ended")
     from steps.core.inference.finished_model import checkpoint_on_one_device, model_on_one_device
 
     if is_finished:
-        return model_on_one_device(stored.folder, config=RunModel.of(None, trust_code).load(stored.folder), step=step)
-    return checkpoint_on_one_device(kept[step], stored.config.rebuilt("model"), step)
+        return model_on_one_device(folder, config=RunModel.of(None, trust_code).load(maker.folder), step=step)
+    return checkpoint_on_one_device(kept_checkpoints(folder)[step], maker.config.rebuilt("model"), step)
 
 
 def _token_losses(model: "ShardedModel", batch: "Batch") -> Any:
@@ -145,12 +148,13 @@ def _documents(sequences: list["SequenceRead"], batch: "Batch", losses: Any) -> 
             (start, end), separator = ranges[0], cache.vocabulary.separator
             ends = [start + index + 1 for index, each in enumerate(ids[:-1]) if each == separator]
             ranges = list(itertools.pairwise([start, *ends, end]))
-        for start, end in ranges:
+        for number, (start, end) in enumerate(ranges):
             own, targets = ids[first : first + end - start], slice(max(first - 1, 0), first + end - start - 1)
             text = encoder.decode(own, with_special=bool(cache.conversations)) if encoder else " ".join(map(str, own))
             document, is_scored = Document(text), batch.scored[row, targets] > 0
             document.component, document.cache, document.row, document.tokens = component, cache.path, row, own
             document.start, document.end = cache.first + start, cache.first + end
+            document.is_rejected = cache.holds == "pairs" and number % 2 == 1
             document.scored = int(is_scored.sum())
             has_loss = losses is not None and document.scored
             document.loss = float(losses[row, targets][is_scored].mean()) if has_loss else None

@@ -1,5 +1,6 @@
 """Rebuild the data loader of a stored run, from its record and its checkpoints."""
 
+import contextlib
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,10 +16,11 @@ from steps.config.mixture import MegatronPair, Mixture, Portion, Tokens, folder_
 from steps.config.resolved_run import RunData
 from steps.config.run_length import Inherited, RunLength, Windowing
 from steps.formats.checkpoint_files import read_listing
-from steps.formats.run_result import kept_checkpoints
+from steps.formats.run_result import kept_checkpoints, read_result
 from steps.formats.tokens.pair_places import read_place
 from steps.training.checks.read_inputs import changed_inputs, prefix_of
 from steps.training.model_source import is_stored_run
+from steps.training.replay import REPLAY
 
 if TYPE_CHECKING:
     from steps.core.batches.reading import TrainingData
@@ -44,6 +46,19 @@ class StoredData:
         while run.branch and step <= run.branch.step:
             run = StoredData(run.branch.run)
         return run
+
+    def checkpoints(self) -> dict[int, tuple[str, "StoredData"]]:
+        """Return the steps whose weights are at hand, each with the folder that has them and the run that made them.
+
+        A branch also has those of its replay, and those that it has inherited from its ancestors.
+        """
+        found = dict.fromkeys(kept_checkpoints(self.folder), (self.folder, self))
+        if branch := self.branch:
+            with contextlib.suppress(InputError):  # The parent may have been deleted.
+                parent, replay = StoredData(branch.run), f"{self.folder}/{REPLAY}"
+                found |= {step: each for step, each in parent.checkpoints().items() if step <= branch.step}
+                found |= {branch.step: (replay, parent)} if read_result(replay) else {}
+        return dict(sorted(found.items()))
 
     @cached_property
     def loader(self) -> "TrainingData":

@@ -1,7 +1,7 @@
 """The data on which a run is trained and validated."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,13 +60,16 @@ class Mixture(IdentityConfig):
             stages[step] = weights = {**weights, **changed}
         return stages
 
-    def shares(self, steps: int, *, after: int = 0) -> dict[str, float]:
-        """Return each component's share of the sequences in a run of `steps` steps, leaving out the first `after`."""
+    def shares(self, steps: int, *, after: int = 0, read_by: Callable[[int], int] = int) -> dict[str, float]:
+        """Return each component's share of the sequences in a run of `steps` steps, leaving out the first `after`.
+
+        If the steps differ in size, `read_by` says how much has been read by each.
+        """
         stages, shares = self.stages(), dict.fromkeys(sorted(self.components), 0.0)
         for start, end in itertools.pairwise([*(step for step in stages if step <= steps), steps + 1]):
-            counted = max(end - max(start, after + 1), 0)
-            for name, weight in stages[start].items():
-                shares[name] += weight / sum(stages[start].values()) * counted / (steps - after)
+            if (counted := read_by(end - 1) - read_by(max(start - 1, after))) > 0:
+                for name, weight in stages[start].items():
+                    shares[name] += weight / sum(stages[start].values()) * counted / (read_by(steps) - read_by(after))
         return shares
 
     def check_config(self) -> None:

@@ -79,7 +79,7 @@ class RunLength:
         """Return how many tokens of each component are read up to `step`, by this run and by those it continues."""
         before = dict(self.inherited.read)
         own = self.sequences_between(self.inherited.steps, step) * self.windowing.stride
-        shares = mixture.shares(step, after=self.inherited.steps)
+        shares = mixture.shares(step, after=self.inherited.steps, read_by=self.sequences_by if self.batch_ramp else int)
         return {name: (before.get(name) or 0) + round(share * own) for name, share in shares.items()}
 
     def size_with(self, model: ModelConfig) -> TrainingSize:

@@ -102,11 +102,20 @@ def summarise_spikes(spikes: Sequence[Spike]) -> str:
 
 def branch_around(name: str, spikes: Sequence[Spike], *, is_finished: bool) -> str | None:
     """Return the source of a branch that leaves out the spikes. In it, `run` stands for the run's step."""
-    steps = sorted({step for each in spikes if each.is_avoidable for step in (each.step, each.peak_step) if step})
-    if not steps:
+    if not (avoidable := [each for each in spikes if each.is_avoidable]):
         return None
-    shown, own_name = steps[:-1][: _MOST_AVOIDED - 1] + steps[-1:], json.dumps(f"{name}-skip", ensure_ascii=False)
+    shown = avoidable[:-1][: _MOST_AVOIDED - 1] + avoidable[-1:]
     notes = [] if is_finished else ["stop the run first, and take it out of the steps that you run"]
-    notes += [f"{len(steps) - len(shown):,} more steps are in {SPIKES_FILE}"] * (len(steps) > len(shown))
-    call = f"branch_step({own_name}, {'run' if is_finished else 'run.nonblocking()'}, at={steps[0] - 1}, skip={shown})"
+    if more := len(avoidable) - len(shown):
+        notes.append(f"{more:,} more spikes are in {SPIKES_FILE}")
+    parent, own_name = "run" if is_finished else "run.nonblocking()", json.dumps(f"{name}-skip", ensure_ascii=False)
+    skip = ", ".join(dict.fromkeys(map(_steps_in_source, shown)))
+    call = f"branch_step({own_name}, {parent}, at={min(each.step for each in shown) - 1}, skip=[{skip}])"
     return f"{call}  # {'; '.join(notes)}" if notes else call
+
+
+def _steps_in_source(spike: Spike) -> str:
+    """A burst of bad batches looks like the recovery from one, so all steps of a spike that has ended are skipped."""
+    if spike.until and spike.until > spike.step:
+        return f"*range({spike.step}, {spike.until + 1})"
+    return f"{spike.step}, {spike.peak_step}" if spike.peak_step else str(spike.step)

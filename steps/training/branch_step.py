@@ -49,6 +49,8 @@ def branch_step(
     require_int(f"at, a step of {run.name},", at, minimum=int(bool(weights_only)))
     if at > config.steps:
         raise InputError(f"{run.name} ends at step {config.steps:,}, so nothing can start at {at:,}; lower at=")
+    if skip and at == config.steps and "steps" not in (changes or {}):
+        raise InputError(f"{run.name} ends at step {at:,}, so it has no step {skip[0]:,} to skip; take that out")
     if skip and skip[0] <= at:
         raise InputError(f"a branch at step {at:,} has already trained on step {skip[0]:,}; use at={skip[0] - 1}")
 

@@ -4,11 +4,13 @@ A replay is a run of its own in the branch's folder. Once it has finished, it st
 not finished is always replayed, if only for no step, since it may yet prune its checkpoint.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from infra import InputError
 from steps.config.resolved_run import ResolvedRun
+from steps.formats.metrics_file import Row
 from steps.formats.run_encoding import keep_encoding
 from steps.formats.run_result import Outcome, kept_checkpoints, read_result
 
@@ -18,7 +20,10 @@ if TYPE_CHECKING:
 REPLAY = "replay"  # The folder. A commit names the replay's checkpoints as `replay/NAME`.
 
 
-def train_after_replay(run: ResolvedRun, control: "Control") -> Outcome | Literal["stopped"]:
+def train_after_replay(
+    run: ResolvedRun, control: "Control", in_replay: Callable[[int, Row], None]
+) -> Outcome | Literal["stopped"]:
+    """`in_replay` takes the place of `control.progress` during a replay."""
     from steps.core.loop.main_loop import train
     from steps.core.mesh.hosts import as_first_host_has
 
@@ -26,7 +31,7 @@ def train_after_replay(run: ResolvedRun, control: "Control") -> Outcome | Litera
     if run.parent and not own:
         # A parent that is still training may look different to each host.
         known = as_first_host_has({last_known_step(run)} if needs_replay(after_replay(run)) else set())
-        if known and _replay(_replay_from(known.pop(), run), control) == "stopped":
+        if known and _replay(_replay_from(known.pop(), run), replace(control, progress=in_replay)) == "stopped":
             return "stopped"
     return train(after_replay(run), replace(control, checkpoints=own))
 

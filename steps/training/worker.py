@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from executor import Preempted, current_attempt
@@ -82,9 +83,9 @@ def train_in_worker(run: ResolvedRun) -> None:
         write_places(run.folder, run.data.mixture)
     store_code = prepare_to_store(run.update.model) if run.update.model.has_own_block else None
 
-    def progress(step: int, row: dict[str, Any]) -> None:
+    def progress(steps: int, note: str, step: int, row: dict[str, Any]) -> None:
         figures = f"loss {row['train/loss']:.3f}, {row['throughput/tokens_per_second']:,.0f} tokens/s"
-        attempt.progress(step, run.timetable.steps, figures)
+        attempt.progress(step, steps, note + figures)
 
     def commit(step: int, checkpoints: list[str]) -> None:
         attempt.commit(step, checkpoints)
@@ -95,14 +96,15 @@ def train_in_worker(run: ResolvedRun) -> None:
         checkpoints=attempt.checkpoint.data if attempt.checkpoint else [],
         commit=commit,
         should_stop=attempt.catch_stop(),
-        progress=progress,
+        progress=partial(progress, run.timetable.steps, ""),
         steps_to_keep=attempt.held_checkpoints,
         doing=attempt.doing,
         changed=attempt.carried_over,
         before_result=lambda: _keep_with_weights(after_replay(run), store_code),
         stopwatch=stopwatch,
     )
-    if (outcome := train_after_replay(run, control)) == "stopped":
+    in_replay = partial(progress, run.start.branch.step if run.start.branch else 0, "replaying its parent, ")
+    if (outcome := train_after_replay(run, control, in_replay)) == "stopped":
         raise Preempted
     attempt.outcome = outcome
     if jax.process_index() == 0:  # That process wrote the result. On a TPU slice it need not be rank 0.

@@ -101,7 +101,9 @@ class Runner:
         control = Control(
             self.epoch, self.kept, self.commit, stop, lambda step, _: self.seen.append(step), self.held.copy
         )
-        return train_after_replay(run, replace(control, before_result=lambda: keep_encoding(after_replay(run))))
+        return train_after_replay(
+            run, replace(control, before_result=lambda: keep_encoding(after_replay(run))), control.progress
+        )
 
     def commit(self, step, kept):
         self.kept = kept

@@ -7,8 +7,8 @@ from executor.exits import OK
 from infra.table import columns
 from infra.units import plural
 from steps.analysis.stored_batches import Document, load_batch
+from steps.analysis.stored_data import StoredData
 from steps.command.base import STEP_HELP, Command, Report, open_inventory, show_lines
-from steps.formats.run_result import kept_checkpoints
 
 _SHOWN_CHARACTERS = 80
 
@@ -26,7 +26,7 @@ def batch(arguments: argparse.Namespace, report: Report) -> int:
     headings = ("ROW", "COMPONENT", "TOKENS", "SCORED", "LOSS", "TEXT")
     rows = [headings, *(_cells_of(document, is_whole=arguments.full) for document in found.texts)]
     lines += ["", *columns(rows if arguments.checkpoint else [(*row[:4], row[5]) for row in rows])]
-    if not arguments.checkpoint and (kept := kept_checkpoints(run.path)):
+    if not arguments.checkpoint and (kept := StoredData(run.path).checkpoints()):
         nearest = max((step for step in kept if step < found.step), default=min(kept))
         lines += ["", f"To rank them by their loss, add --checkpoint {nearest}."]
     show_lines(arguments, lines)
@@ -37,7 +37,8 @@ def _cells_of(document: Document, *, is_whole: bool) -> tuple[str, ...]:
     is_cut = not is_whole and len(document) > _SHOWN_CHARACTERS
     text = json.dumps(document[:_SHOWN_CHARACTERS] if is_cut else document, ensure_ascii=False) + "…" * is_cut
     loss = "" if document.loss is None else f"{document.loss:.3f}"
-    return str(document.row), document.component, f"{document.start}:{document.end}", str(document.scored), loss, text
+    component = document.component + " (rejected)" * document.is_rejected
+    return str(document.row), component, f"{document.start}:{document.end}", str(document.scored), loss, text
 
 
 def _arguments(parser: argparse.ArgumentParser) -> None:

@@ -97,7 +97,7 @@ class Health:
     def _store(self, news: Spike | None = None) -> None:
         if jax.process_index() == 0:
             write_spikes(self._run.folder, self.watch.spikes)
-            if news:
+            if news and not self._run.timetable.is_replay:
                 print(news)
 
 

@@ -89,7 +89,8 @@ class LayerFigures:
             return None
         index = (max if is_backward else min)(broken, key=lambda each: (self._owners[each], each))
         layer = self._layers[self._owners[index]]
-        return Culprit(f"{kind} {self._names[index]} in {name_of_layer(layer)}", layer, figure)
+        place = "" if self._names[index].startswith(layer) else f" in {name_of_layer(layer)}"
+        return Culprit(f"{kind} {self._names[index]}{place}", layer, figure)
 
 
 def _columns_of(report: Report, is_measured: bool) -> dict[str, np.ndarray]:

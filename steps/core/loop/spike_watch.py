@@ -114,10 +114,13 @@ class SpikeWatch:
             factor = self._unusual_factor(figures, layer, f"{name}_rms")
             if not _is_within(factor, _ACTIVATION_FACTOR):
                 return _changed_by(factor, words, layer, f"{name}_rms")
-        for layer in reversed(figures):
-            if (factor := self._unusual_factor(figures, layer, "grad_norm")) > _GRADIENT_FACTOR:
-                return _changed_by(factor, "gradient", layer, "grad_norm")
-        return None
+        factors = {layer: self._unusual_factor(figures, layer, "grad_norm") for layer in reversed(figures)}
+        # Any rise of the loss raises the head's gradient a little, so a factor must also be near the largest.
+        least = max(_GRADIENT_FACTOR, max(factors.values(), default=1) ** (2 / 3))
+        found = (
+            _changed_by(factor, "gradient", layer, "grad_norm") for layer, factor in factors.items() if factor > least
+        )
+        return next(found, None)
 
     def _unusual_factor(self, figures: Figures, layer: str, name: str) -> float:
         """Return a figure's ratio to its present level, or 1 if it often changes by that much."""

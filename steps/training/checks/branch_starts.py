@@ -10,7 +10,7 @@ from steps.config.resolved_run import ResolvedRun
 from steps.formats.run_result import RunResult, kept_checkpoints, read_result
 from steps.planner import Estimate
 from steps.training.checks.read_inputs import accepted_edits, changed_inputs
-from steps.training.replay import after_replay, last_known_step, needs_replay
+from steps.training.replay import REPLAY, after_replay, last_known_step, needs_replay
 
 
 def why_it_cannot_start(run: ResolvedRun) -> str | None:
@@ -60,10 +60,11 @@ def describe_replay(run: ResolvedRun, estimate: Estimate) -> dict[str, Any] | No
     if not (branch := run.start.branch) or not run.parent or not needs_replay(after_replay(run)):
         return None
     is_passed = read_result(branch.run) or max(kept_checkpoints(branch.run), default=0) > branch.step
-    if (branch.waits and not is_passed) or (known := last_known_step(run)) == branch.step:
-        return None
     rule, plan = run.parent.update, estimate.as_json()
+    known = max([last_known_step(run), *kept_checkpoints(f"{run.folder}/{REPLAY}")])
     flops = rule.length.spent_by(branch.step, rule.model)[1] - rule.length.spent_by(known, rule.model)[1]
+    if (branch.waits and not is_passed) or not flops:
+        return None
     own = run.update.length
     share = flops / own.flops_for(own.batch_tokens * max(own.own_steps, 1), run.update.model)
     seconds, hours = share * plan["run_seconds"], share * plan["device_hours"]

@@ -13,7 +13,7 @@ def prefix_of(folder: str, state: State) -> str:
 
 
 def changed_inputs(run: str, paths: Collection[str]) -> Iterator[tuple[str, bool]]:
-    """Yield the folder of each input that has one of these paths and is not as the run read it, and whether it is gone."""
+    """Among the inputs that have these paths, yield each that is not as the run read it, and whether it is gone."""
     if not (state := read_state(run)) or not (spec := state.spec or state.removed):
         return
     for key, used in spec.inputs.items():

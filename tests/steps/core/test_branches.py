@@ -179,6 +179,7 @@ def test_an_inherited_step_is_taken_from_the_ancestor(mixture):
     again = branch_step("again", first, skip=[3]).config.branch
     assert (again.run, again.step, again.skip) == (parent, 2, (3, 6))
     assert not branch_step("again", branch_step("first", parent.nonblocking(), skip=[6]), skip=[3]).config.branch.waits
+    assert hooks_of(branch_step("again", first, skip=[6, 7])).describe_work()["training"]["tokens"] == 8 * 8 * 16
     assert branch_step("shorter", first, {"steps": 5}, at=2).config.branch.skip == ()
     with pytest.raises(InputError, match="use at=7, or branch from parent"):
         branch_step("again", branch_step("longer", parent, {"steps": 20}), skip=[3])
@@ -200,6 +201,7 @@ def test_an_inherited_step_is_taken_from_the_ancestor(mixture):
         ({}, {"at": -1}, "0 or more"),
         ({}, {"at": 5, "skip": [5]}, "use at=4"),
         ({}, {"at": 5, "skip": [11]}, "cannot skip 11"),
+        ({}, {"skip": [11]}, "no step 11 to skip"),
         ({}, {"skip": 5}, "a list of steps"),
         ({}, {"skip": ["5"]}, "a whole number"),
         ({}, {"skip": range(1, 10**12)}, "at most 100,000"),

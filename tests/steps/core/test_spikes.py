@@ -64,9 +64,19 @@ def test_the_branch_to_paste_has_the_worst_step_and_the_divergence():
     (line,) = describe_spikes(watch.spikes)
     assert line.endswith("from 3 to 3.5; the loss peaked at 12 in step 103; the run has not come back from it")
     assert branch_around("a", watch.spikes, is_finished=True) == 'branch_step("a-skip", run, at=99, skip=[100, 103])'
+    watch.add_step(105, 3.0, 1, {}, tokens=10**6, is_skipped=False)
+    assert branch_around("a", watch.spikes, is_finished=True).endswith("skip=[*range(100, 105)])")
     many = [*(Spike(step, "jump", "") for step in range(20, 60)), Spike(200, "non-finite", "")]
     assert "run.nonblocking(), at=19" in (line := branch_around("a", many, is_finished=False))
-    assert "48, 200])  # stop the run first" in line and "11 more steps" in line
+    assert "48, 200])  # stop the run first" in line and "11 more spikes" in line
+
+
+def test_a_small_rise_of_the_heads_gradient_is_not_blamed_for_a_large_one_below():
+    watch = SpikeWatch()
+    for step, norms in enumerate([(1, 1, 1, 1)] * 20 + [(50, 40, 5, 4)], 1):
+        figures = {layer: {"grad_norm": norm} for layer, norm in zip(["0", "1", "2", "head"], norms, strict=True)}
+        watch.add_step(step, 3, math.hypot(*norms), figures, tokens=10**6, is_skipped=False)
+    assert [(spike.step, spike.layer) for spike in watch.spikes] == [(21, "1")]
 
 
 def test_a_small_batch_may_have_an_odd_gradient_and_an_output_may_jump_alone():

@@ -1,6 +1,7 @@
 """`load_batch` gives what a step has trained on: under the weights of the step before, it has that step's loss."""
 
 import pickle
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_it_follows_ramps_mixtures_conversations_and_branches(parent, tmp_path):
     first.run()
     before_it_ran = load_batch(second.folder, 6)
     second.run()
-    for runner, step in [(first, 2), (first, 5), (second, 6)]:
+    for runner, step in [(first, 2), (second, 5), (first, 5)]:
         texts = [each for each in load_batch(runner.folder, step, checkpoint=step - 1).texts if each.scored]
         found = [each.loss for each in texts]
         assert found == sorted(found, reverse=True)
@@ -61,6 +62,21 @@ def test_it_follows_ramps_mixtures_conversations_and_branches(parent, tmp_path):
     final = load_batch(first.folder, 2, checkpoint=1).texts
     (tmp_path / first.folder / "result.json").unlink()
     assert [each.loss for each in load_batch(first.folder, 2, checkpoint=1).texts] == [each.loss for each in final]
+
+
+def test_the_plan_counts_each_component_as_the_batches_hold_it(parent, tmp_path):
+    text = parent.config.data.components['a "text" [0]']
+    data = Mixture(components={"early": text, "late": replace(text, weight=0)}, changes={4: {"early": 0, "late": 1}})
+    run = train_step("run", replace(parent.config, data=data))
+    folder = recorded(run, tmp_path).folder
+    rows = Counter(
+        name
+        for step in range(1, 7)
+        for _, name in {(each.row, each.component) for each in load_batch(folder, step).texts}
+    )
+    assert {name: each["tokens"] for name, each in hooks_of(run).describe_work()["sources"].items()} == {
+        name: 14 * count for name, count in rows.items()
+    }
 
 
 def test_each_document_has_its_place_in_its_cache(parent, tmp_path):
