@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from steps.core.model.sharded import ShardedModel
 
 
+@dataclass(init=False, repr=False, eq=False)
 class Document(str):
     """The text of a document or a conversation, as far as it lies in one sequence of a batch. It is a `str`.
 

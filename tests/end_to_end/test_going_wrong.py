@@ -92,8 +92,8 @@ def test_the_line_in_the_summary_goes_round_them(faulty):
     project, run = faulty
     line = re.search("without those batches: (.*)", run.text)[1]
     project.edit("[run]", f"[{line}]")
-    around = project.run()["faulty-skip"]
-    assert (around["outcome"], around["replay"]["steps"]) == ("success", 5)
+    around = project.run()
+    assert around["faulty-skip"]["outcome"] == "success" and "first repeats the steps 25 to 29" in around.text
     parent, branch = load_runs(project.prefix)
     assert branch.spikes == [] and len(branch.metrics) == 67
     assert [row["train/loss"] for row in branch.metrics[:29]] == [row["train/loss"] for row in parent.metrics[:29]]

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from steps.core.kernels.activations import soft_capped
 
-_BLOCK = 256
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 256, 1024
 
 
 def largest_score(
@@ -21,7 +21,7 @@ def largest_score(
 ) -> Float[Array, ""]:
     """Return the largest score of the queries that are counted. With none, it costs nothing, and is minus infinity."""
     batch, seq, _, dim = query.shape
-    block, reach = min(_BLOCK, seq), window or seq
+    block, reach = min(max(seq // 16, _SMALLEST_BLOCK), _LARGEST_BLOCK, seq), window or seq
     starts = np.minimum(np.arange(0, seq, block), seq - block)  # The last block may overlap the one before.
     gaps = starts[:, None] - starts[None, :]
     pairs = jnp.asarray(starts[np.argwhere((gaps >= 0) & (gaps - block + 1 < reach))], jnp.int32)
@@ -39,5 +39,7 @@ def largest_score(
         is_seen &= counted[:, :, None]
         return jnp.maximum(largest, jnp.max(jnp.where(is_seen[:, None, None], scores, -jnp.inf)))
 
-    largest = lax.fori_loop(0, len(pairs) * jnp.any(is_counted), visit, jnp.float32(-jnp.inf))
+    # A GPU would ask the host after each turn of a loop of unknown length. For a condition it asks only once.
+    nothing = jnp.float32(-jnp.inf)
+    largest = lax.cond(jnp.any(is_counted), lambda: lax.fori_loop(0, len(pairs), visit, nothing), lambda: nothing)
     return jnp.where(largest == -jnp.inf, largest, soft_capped(largest * dim**-0.5, cap))

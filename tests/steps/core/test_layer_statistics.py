@@ -92,7 +92,7 @@ def test_neither_the_mesh_nor_padding_changes_a_figure_of_a_users_block():
 
 @pytest.mark.parametrize(("seq", "window", "cap"), [(11, None, None), (12, 3, 1.5), (13, 6, None), (3, 1, None)])
 def test_the_largest_score_of_each_query(seq, window, cap, monkeypatch):
-    monkeypatch.setattr("steps.core.kernels.largest_score._BLOCK", 4)
+    monkeypatch.setattr("steps.core.kernels.largest_score._SMALLEST_BLOCK", 4)
     rng = np.random.default_rng(seq)
     query, key = (rng.normal(size=(2, seq, heads, 8)).astype(np.float32) for heads in (4, 2))
     segments = np.cumsum(rng.random((2, seq)) < 0.1, axis=1)
