@@ -20,7 +20,8 @@ _TIMES_LARGEST_RISE = 1.5
 _LEAST_LOSS_RISE = 0.1  # In nats.
 _LEAST_LOSS_SHARE = 0.05
 _LEAST_NORM_FACTOR = 4
-# In a small batch, one odd sequence makes most of the gradient. So the factor is also at least this over √tokens.
+# One odd sequence moves a small batch much, so the rise and the factor are also at least these over √tokens.
+_LOSS_RISE_OF_ONE_TOKEN = 6
 _NORM_FACTOR_OF_ONE_TOKEN = 500
 _LEAST_OUTPUT_FACTOR = 5  # The norms after a layer can hide such a jump of its output from the loss.
 
@@ -73,7 +74,7 @@ class SpikeWatch:
         is_new = not self.high_steps or self.spikes[-1].is_skipped
         if is_new:
             self.note(spike_at(step, "jump", " and ".join(jumps), self._culprit(figures), is_skipped=is_skipped))
-        is_peak = not is_new and loss > self.highest_loss and _is_loss_jump(loss, self.losses)
+        is_peak = not is_new and loss > self.highest_loss and _is_loss_jump(loss, self.losses, tokens)
         if is_peak:
             self.spikes[-1].peak_step, self.spikes[-1].peak_loss = step, loss
         self.highest_loss = loss if is_new or is_peak else self.highest_loss
@@ -90,7 +91,7 @@ class SpikeWatch:
         if len(self.losses) < _FEWEST_STEPS:
             return []
         jumps = []
-        if _is_loss_jump(loss, self.losses):
+        if _is_loss_jump(loss, self.losses, tokens):
             jumps.append(f"the loss jumped from {median(self.losses[-_LATEST:]):.3g} to {loss:.3g}")
         least_factor = max(_LEAST_NORM_FACTOR, _NORM_FACTOR_OF_ONE_TOKEN / math.sqrt(max(tokens, 1)))
         if _is_jump(math.log(norm), self.log_norms, math.log(least_factor)):
@@ -140,8 +141,9 @@ def _changed_by(factor: float, words: str, layer: str, figure: str) -> Culprit:
     return Culprit(f"the {words} of {name_of_layer(layer)} ({factor:.3g} times its usual size)", layer, figure)
 
 
-def _is_loss_jump(loss: float, earlier: list[float]) -> bool:
-    return _is_jump(loss, earlier, max(_LEAST_LOSS_RISE, _LEAST_LOSS_SHARE * abs(median(earlier[-_LATEST:]))))
+def _is_loss_jump(loss: float, earlier: list[float], tokens: float) -> bool:
+    share = _LEAST_LOSS_SHARE * abs(median(earlier[-_LATEST:]))
+    return _is_jump(loss, earlier, max(_LEAST_LOSS_RISE, share, _LOSS_RISE_OF_ONE_TOKEN / math.sqrt(max(tokens, 1))))
 
 
 def _is_jump(value: float, earlier: list[float], least: float) -> bool:

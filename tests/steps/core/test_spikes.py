@@ -82,6 +82,7 @@ def test_a_small_rise_of_the_heads_gradient_is_not_blamed_for_a_large_one_below(
 def test_a_small_batch_may_have_an_odd_gradient_and_an_output_may_jump_alone():
     norms = [1.0] * 30 + [10.0, 1.0]
     assert [watched([2.0] * 32, norms, tokens=tokens) for tokens in (512, 10**5)] == [[], [(31, 31)]]
+    assert [watched([2.0] * 30 + [2.7], tokens=tokens) for tokens in (64, 512)] == [[], [(31, None)]]
     assert watched([2.0] * 34, outputs=[*norms, 0.0, 1.0]) == [(31, 31), (33, 33)]
     assert watched([2.0] * 60, outputs=[1.6**step for step in range(60)]) == []
 
