@@ -1,5 +1,6 @@
 """Find the steps under a prefix."""
 
+import functools
 import os
 import re
 import time
@@ -96,7 +97,7 @@ class Inventory:
             or [step for step in present if step.state.name == key]
             or self.chosen_by(key)
         )
-        if not matches and key in self._names_in_runs().values():
+        if not matches and key in self._names_in_runs.values():
             problem = next((text for text in self.unreadable if f"/{key}-" in text), None)
             raise InputError(
                 problem or f"{key} has no output, and has not started; `stepstone ls` lists those that have"
@@ -118,7 +119,7 @@ class Inventory:
 
     def recorded_names(self) -> dict[str, str]:
         """Return each key's name in the latest run that used it, or else in its state. Steps can be renamed."""
-        return {step.key: step.state.name for step in self.steps} | self._names_in_runs()
+        return {step.key: step.state.name for step in self.steps} | self._names_in_runs
 
     def matching(self, pattern: str | None, *, by_new_names: bool = False) -> list[Stored]:
         """Return the steps whose names match a pattern, or whose path it is. The digits of a hash never match.
@@ -132,7 +133,7 @@ class Inventory:
             if isinstance(pattern, str) and (named := [step for step in present if step.is_named(pattern)]):
                 return named
             raise InputError(f"{pattern!r} is not a regular expression: {error}") from None
-        new_names = self._names_in_runs() if by_new_names and pattern else {}
+        new_names = self._names_in_runs if by_new_names and pattern else {}
         return [
             step
             for step in present
@@ -140,6 +141,7 @@ class Inventory:
             or step.is_named(str(pattern))
         ]
 
+    @functools.cached_property
     def _names_in_runs(self) -> dict[str, str]:
         return {step["key"]: step["name"] for run in read_runs(self.prefix, damaged=[]) for step in run["steps"]}
 

@@ -15,7 +15,7 @@ from infra import InputError
 from infra.errors import require_int
 from infra.storage import normalise
 from steps.analysis.stored_data import StoredData
-from steps.formats.run_result import kept_checkpoints, read_result
+from steps.formats.run_result import kept_checkpoints, latest_of, read_result
 from steps.formats.text_encoding import TextEncoder
 from steps.formats.tokens.tokenizer_files import read_tokenizer
 from steps.training.own_code.trained_model import RunModel
@@ -120,7 +120,7 @@ def _as_int(step: Any) -> Any:
 def _model_at(step: int, stored: StoredData, trust_code: bool) -> "ShardedModel":
     require_int("checkpoint", step)
     if step not in (kept := stored.checkpoints()):
-        remedy = f"use {' or '.join(map(str, list(kept)[-8:]))}" if kept else "it has kept none"
+        remedy = f"use {latest_of(kept)}" if kept else "it has kept none"
         raise InputError(f"{stored.folder} has no checkpoint at step {step:,}; {remedy}")
     folder, maker = kept[step]
     is_finished = read_result(maker.folder) is not None

@@ -16,6 +16,10 @@ def metrics_url(run: str) -> str:
     return f"{run}/metrics.jsonl"
 
 
+def without_layers(row: Row) -> Row:
+    return {name: value for name, value in row.items() if not name.startswith(LAYERS)}
+
+
 def to_line(row: Row) -> bytes:
     """JSON has no NaN and no infinity, so those become null."""
     finite = {

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -89,10 +89,15 @@ class RunResult:
         if step in self.checkpoints:
             return None
         lacking = f"{self.folder.rpartition('/')[2]} has no checkpoint at step {step:,}"
-        remedies = [f"use at={' or '.join(map(str, list(self.checkpoints)[-8:]))}"] if self.checkpoints else []
+        remedies = [f"use at={latest_of(self.checkpoints)}"] if self.checkpoints else []
         if self.outcome != "success" and step >= self.step:
             return f"{lacking}, since it {self.outcome}; {remedies[0] if remedies else 'use another run'}"
         return f"{lacking}; {', or '.join([*remedies, 'train it again with --force'])}"
+
+
+def latest_of(steps: Iterable[int]) -> str:
+    """Offer the last few of a run's checkpoints as a remedy."""
+    return " or ".join(map(str, list(steps)[-8:]))
 
 
 def means_over_sets(metrics: Mapping[str, float | None], prefix: str) -> dict[str, float]:

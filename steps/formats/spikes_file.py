@@ -1,5 +1,6 @@
 """Read, write and describe `spikes.json`, in which a run notes the steps at which something went wrong."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -73,6 +74,13 @@ def read_spikes(run: str) -> list[Spike]:
         return [Spike.from_json(each) for each in stored["spikes"]]
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise InputError(f"{url} is damaged; restore it, or redo that run with --force") from None
+
+
+def spikes_to_show(run: str) -> list[Spike]:
+    """A damaged file must not stop a listing or a report. `stepstone verify` names it."""
+    with contextlib.suppress(InputError):
+        return read_spikes(run)
+    return []
 
 
 def describe_spikes(spikes: Sequence[Spike]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from infra import InputError
 from infra.storage import read_each
 from steps.formats.metrics_file import read_lines
 from steps.formats.run_result import read_result
-from steps.formats.spikes_file import Spike, branch_around, describe_spikes, read_spikes
+from steps.formats.spikes_file import Spike, branch_around, describe_spikes, spikes_to_show
 from steps.formats.tokens.cache_description import read_description
 from steps.report.curves import thin, thin_layers
 
@@ -35,7 +35,7 @@ def read_arms(prefix: str, steps: list[dict[str, Any]], specs: dict[str, StepSpe
     """
     runs = [step for step in steps if step["key"] in specs and "flops" in step["work"].get("training", {})]
     folders = [path_of(prefix, step["key"]) for step in runs]
-    spikes = read_each(_spikes_in, folders)
+    spikes = read_each(spikes_to_show, folders)
     mapped = sorted(folders, key=lambda folder: not spikes[folder])[:_MOST_HEAT_MAPS]
 
     def read_curves(folder: str) -> dict[str, Any]:
@@ -57,12 +57,6 @@ def read_arms(prefix: str, steps: list[dict[str, Any]], specs: dict[str, StepSpe
         arms.append(about | {"size": step["work"]["training"], "tokenizer": tokenizer} | curves[folder])
         arms[-1]["text"] = texts.setdefault(_held_out_text(specs[step["key"]]), len(texts))
     return arms
-
-
-def _spikes_in(folder: str) -> list[Spike]:
-    with contextlib.suppress(InputError):  # The step's row says that it is damaged.
-        return read_spikes(folder)
-    return []
 
 
 def _describe_spikes(step: dict[str, Any], spikes: list[Spike]) -> dict[str, Any] | None:

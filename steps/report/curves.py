@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from steps.formats.metrics_file import LAYERS
+from steps.formats.metrics_file import LAYERS, without_layers
 
 Columns = dict[str, list[Any]]
 
@@ -39,7 +39,7 @@ def thin(data: bytes, numbers: int) -> dict[str, Columns]:
     places = [*_ends_of_rows_with(b'"eval', data)]
     rows = (_row_at(data, place) for place in places[:: -max(math.ceil(len(places) / points), 1)][::-1])
     evaluations = [{name: value for name, value in row.items() if name.startswith(("eval", "step"))} for row in rows]
-    last = {name: value for name, value in _row_at(data, len(data) - 1).items() if not name.startswith(LAYERS)}
+    last = without_layers(_row_at(data, len(data) - 1))
     return {"training": _columns(training), "evaluations": _columns(evaluations), "last": last}
 
 

@@ -30,14 +30,15 @@ def train_after_replay(
     own = [name for name in control.checkpoints if not name.startswith(f"{REPLAY}/")]
     if run.parent and not own:
         # A parent that is still training may look different to each host.
-        known = as_first_host_has({last_known_step(run)} if needs_replay(after_replay(run)) else set())
+        known = as_first_host_has({last_known_step(run)} if needs_replay(run) else set())
         if known and _replay(_replay_from(known.pop(), run), replace(control, progress=in_replay)) == "stopped":
             return "stopped"
     return train(after_replay(run), replace(control, checkpoints=own))
 
 
 def needs_replay(run: ResolvedRun) -> bool:
-    if not (branch := run.start.branch) or not run.parent:
+    """Whether the run is a branch that has yet to finish a replay."""
+    if not (branch := run.start.branch) or not run.parent or not after_replay(run).parent:
         return False
     parent = read_result(branch.run)
     return not parent or (branch.step not in parent.checkpoints and branch.step < parent.step)

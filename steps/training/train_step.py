@@ -25,7 +25,7 @@ from steps.training.given_runs import after_mixtures
 from steps.training.inheritance import fit_branch
 from steps.training.model_source import model_source
 from steps.training.plan_hooks import hooks_for
-from steps.training.replay import after_replay, needs_replay
+from steps.training.replay import needs_replay
 from steps.training.worker import train_in_worker
 
 
@@ -82,6 +82,6 @@ def _with_caps(data: Any) -> Any:
 
 def _train(config: TrainConfig) -> None:
     run = resolve(with_stored_frozen_model(config))
-    if config.branch and needs_replay(after_replay(run)):
+    if config.branch and needs_replay(run):
         run = dataclasses.replace(run, parent=resolve(with_stored_frozen_model(config.branch.parent)))
     train_in_worker(run)

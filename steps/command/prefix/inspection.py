@@ -1,7 +1,6 @@
 """The subcommands that only read: ls, show and diff."""
 
 import argparse
-import contextlib
 import difflib
 import json
 import shlex
@@ -28,7 +27,13 @@ from infra.table import columns
 from infra.units import format_bytes, format_seconds
 from steps.analysis.stored_config import PARENT_CONFIG
 from steps.command.base import STEP_HELP, Command, Report, open_inventory, show_lines
-from steps.formats.spikes_file import SPIKES_FILE, Spike, branch_around, describe_spikes, read_spikes, summarise_spikes
+from steps.formats.spikes_file import (
+    SPIKES_FILE,
+    branch_around,
+    describe_spikes,
+    spikes_to_show,
+    summarise_spikes,
+)
 from steps.formats.time_spent import describe_seconds, read_seconds
 from steps.training.model_source import is_stored_run
 
@@ -115,14 +120,8 @@ def _overview(step: Stored, drift: dict[str, list[str]], names: dict[str, str]) 
         "pinned": state.pinned,
         "drift": drift.get(step.key, []),
         "progress": activity and {**vars(activity), "summary": str(activity)},
-        "spikes": _spikes_of(step) if SPIKES_FILE in sizes else [],
+        "spikes": spikes_to_show(step.path) if SPIKES_FILE in sizes and is_stored_run(state.spec) else [],
     }
-
-
-def _spikes_of(step: Stored) -> list[Spike]:
-    with contextlib.suppress(InputError):  # `verify` reports damage.
-        return read_spikes(step.path) if is_stored_run(step.state.spec) else []
-    return []
 
 
 def _notes(step: Stored, overview: Report) -> Iterator[str]:

@@ -26,7 +26,7 @@ class Targets(NamedTuple):
 class Measuring(NamedTuple):
     """What a training step measures."""
 
-    shares: Float[Array, "batch seq"]  # As in `TokenWeights`: 0 for padding, and for rows that only fill up a batch.
+    tokens: TokenWeights  # It leaves out padding, and rows that only fill up a batch.
     has_scores: Bool[Array, ""]  # Attention's scores must be computed a second time, so only some steps ask for them.
 
 

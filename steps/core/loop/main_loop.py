@@ -31,7 +31,7 @@ from steps.core.loop.tallies import Tallies
 from steps.core.mesh.hosts import Vote, wait_for_all_hosts
 from steps.core.model.causality import check_causality
 from steps.core.update.fitting import trainer_that_fits
-from steps.formats.metrics_file import LAYERS, Row, metrics_url, read_lines, to_line
+from steps.formats.metrics_file import Row, metrics_url, read_lines, to_line, without_layers
 from steps.formats.outdated_scores import without_outdated_scores
 from steps.formats.run_result import HeldOutText, Outcome, RunResult, read_result, write_result
 from steps.formats.stored_adapter import StoredAdapter
@@ -188,13 +188,13 @@ class _Training:
         self.log.close()
 
     def write_result(self, outcome: Outcome) -> None:
-        model, last = self.run.update.model, self.log.last
+        model, last = self.run.update.model, without_layers(self.log.last)
         step = self.run.timetable.last_step if outcome == "success" else last["step"]
         result = RunResult(
             folder=self.run.folder,
             outcome=outcome,
             step=step,
-            metrics={name: value for name, value in last.items() if name != "step" and not name.startswith(LAYERS)},
+            metrics={name: value for name, value in last.items() if name != "step"},
             size=self._size(step),
             seed=self.run.update.seed,
             held_out=_held_out_text(self.run.scoring),

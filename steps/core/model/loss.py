@@ -101,7 +101,7 @@ def loss_and_gradients(
             targets=targets,
             random_keys=random_keys,
             token_weights=token_weights if model.has_conversations else None,
-            measuring=None if has_scores is None else Measuring(token_weights.shares, has_scores),
+            measuring=None if has_scores is None else Measuring(token_weights, has_scores),
         )
         logits, reports = model.run(replace(weights, adapter=trained) if model.adapter else trained, place)
         if objective:

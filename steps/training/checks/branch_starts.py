@@ -7,7 +7,7 @@ from infra.units import format_flops, format_hours, format_seconds
 from steps.config.mixture import folder_of
 from steps.config.optimizer import OptimizerConfig
 from steps.config.resolved_run import ResolvedRun
-from steps.formats.run_result import RunResult, kept_checkpoints, read_result
+from steps.formats.run_result import RunResult, kept_checkpoints, latest_of, read_result
 from steps.planner import Estimate
 from steps.training.checks.read_inputs import accepted_edits, changed_inputs
 from steps.training.replay import REPLAY, after_replay, last_known_step, needs_replay
@@ -15,10 +15,10 @@ from steps.training.replay import REPLAY, after_replay, last_known_step, needs_r
 
 def why_it_cannot_start(run: ResolvedRun) -> str | None:
     """Return an error message if a branch's parent has ended, and its state can be neither loaded nor replayed."""
+    if needs_replay(run):
+        return _why_replay_differs(run)
     if not (branch := after_replay(run).start.branch):
         return None
-    if needs_replay(after_replay(run)):
-        return _why_replay_differs(run)
     parent = read_result(branch.run)
     if parent and parent.outcome == "diverged" and branch.step >= parent.step and run.parent:
         return f"its parent diverged at step {parent.step:,}, before the end of step {branch.step:,}; lower at="
@@ -32,7 +32,7 @@ def _why_replay_differs(run: ResolvedRun) -> str | None:
     if branch.step in kept:
         return None
     lacking = f"its parent has no checkpoint at step {branch.step:,}, and a replay needs"
-    otherwise = f", or use at={' or '.join(map(str, list(kept)[-8:]))}" if kept else ""
+    otherwise = f", or use at={latest_of(kept)}" if kept else ""
     if edits := accepted_edits(branch.run):
         return f"{lacking} the code that it was trained with; undo the change to {', '.join(edits)}{otherwise}"
     needed = _inputs_of(replace(parent, folder=branch.run), from_start=last_known_step(run) not in kept)
@@ -57,13 +57,15 @@ def _inputs_of(run: ResolvedRun, *, from_start: bool) -> list[str]:
 
 def describe_replay(run: ResolvedRun, estimate: Estimate) -> dict[str, Any] | None:
     """A parent that is still to reach the step will keep it, if the branch waits for that parent."""
-    if not (branch := run.start.branch) or not run.parent or not needs_replay(after_replay(run)):
+    if not (branch := run.start.branch) or not run.parent or not needs_replay(run):
         return None
     is_passed = read_result(branch.run) or max(kept_checkpoints(branch.run), default=0) > branch.step
+    if branch.waits and not is_passed:
+        return None
     rule, plan = run.parent.update, estimate.as_json()
     known = max([last_known_step(run), *kept_checkpoints(f"{run.folder}/{REPLAY}")])
     flops = rule.length.spent_by(branch.step, rule.model)[1] - rule.length.spent_by(known, rule.model)[1]
-    if (branch.waits and not is_passed) or not flops:
+    if not flops:
         return None
     own = run.update.length
     share = flops / own.flops_for(own.batch_tokens * max(own.own_steps, 1), run.update.model)

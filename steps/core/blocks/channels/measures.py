@@ -23,12 +23,13 @@ class Meter:
 
     def add_activation(self, name: str, x: Float[Array, "batch seq width"]) -> None:
         if measuring := self._measuring_of(x):
-            by_token = jnp.mean(jnp.square(lax.stop_gradient(x).astype(jnp.float32)), axis=-1)
-            self._squares[name].append(jnp.sum(jnp.where(measuring.shares > 0, by_token, 0) * measuring.shares))
+            self._squares[name].append(
+                measuring.tokens.sum_of_means(jnp.square(lax.stop_gradient(x).astype(jnp.float32)))
+            )
 
     def add_attention(self, query: Array, key: Array, segments: Int[Array, "batch seq"], **limits: Any) -> None:
         if measuring := self._measuring_of(query):
-            is_counted = (measuring.shares > 0) & measuring.has_scores
+            is_counted = (measuring.tokens.shares > 0) & measuring.has_scores
             self._scores.append(largest_score(*lax.stop_gradient((query, key)), segments, is_counted, **limits))
 
     @property
@@ -42,5 +43,5 @@ class Meter:
 
     def _measuring_of(self, x: Array) -> Measuring | None:
         """A user's block may have rearranged its tokens, and then it is not known which of them are padding."""
-        is_in_reach = self._measuring and not self._level.is_left and x.shape[:2] == self._measuring.shares.shape
+        is_in_reach = self._measuring and not self._level.is_left and x.shape[:2] == self._measuring.tokens.shares.shape
         return self._measuring if is_in_reach else None
