@@ -89,7 +89,7 @@ def load_batch(
     step of one that the run has kept, each document gets its loss under those weights. `trust_code` is as for
     `load_model`.
     """
-    stored = StoredData(_folder_of(run, prefix))
+    stored = StoredData(_folder_of(run, prefix), prefix)
     require_int("step", step := _as_int(step))
     if step > stored.steps:
         raise InputError(f"{stored.folder} ends at step {stored.steps:,}, so it has no batch {step:,}; name another")

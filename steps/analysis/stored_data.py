@@ -1,10 +1,12 @@
 """Rebuild the data loader of a stored run, from its record and its checkpoints."""
 
 import contextlib
+import os
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from executor.flags import choose_prefix
 from executor.identity.local_files import content_digest
 from executor.identity.texts import decode, file_text
 from executor.records.state import read_state
@@ -29,13 +31,15 @@ if TYPE_CHECKING:
 class StoredData:
     """A run that `gc` has cleaned up will do too, as long as its tokens are there."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, prefix: str | os.PathLike | None) -> None:
+        """`prefix` is used only if the folder's path does not show where the run's inputs are."""
         state = read_state(folder)
         spec = state and (state.spec or state.removed)
         if not state or not spec or not is_stored_run(spec):
             raise InputError(f"{folder} has no record of a training run; `stepstone ls` lists the steps that there are")
         self.folder = folder
-        self.config = StoredConfig(spec, prefix_of(folder, state))
+        self._prefix = prefix_of(folder, state) or choose_prefix(prefix)
+        self.config = StoredConfig(spec, self._prefix)
         self.steps: int = self.config.rebuilt("steps")
         branch: Branch | None = self.config.rebuilt("branch")
         self.branch = None if branch is None or branch.weights_only else branch
@@ -44,7 +48,7 @@ class StoredData:
         """Return this run, or the ancestor from which it has inherited the step."""
         run = self
         while run.branch and step <= run.branch.step:
-            run = StoredData(run.branch.run)
+            run = StoredData(run.branch.run, self._prefix)
         return run
 
     def checkpoints(self) -> dict[int, tuple[str, "StoredData"]]:
@@ -55,7 +59,7 @@ class StoredData:
         found = dict.fromkeys(kept_checkpoints(self.folder), (self.folder, self))
         if branch := self.branch:
             with contextlib.suppress(InputError):  # The parent may have been deleted.
-                parent, replay = StoredData(branch.run), f"{self.folder}/{REPLAY}"
+                parent, replay = StoredData(branch.run, self._prefix), f"{self.folder}/{REPLAY}"
                 found |= {step: each for step, each in parent.checkpoints().items() if step <= branch.step}
                 found |= {branch.step: (replay, parent)} if read_result(replay) else {}
         return dict(sorted(found.items()))
@@ -73,7 +77,8 @@ class StoredData:
         if checkpoints := kept_checkpoints(self.folder):
             loader.carry_on(step := max(checkpoints), read_listing(checkpoints[step])["drawn"])
         else:
-            loader.carry_on(branch.step, branch.still_read(StoredData(branch.run).loader.drawn(branch.step)))
+            parent = StoredData(branch.run, self._prefix)
+            loader.carry_on(branch.step, branch.still_read(parent.loader.drawn(branch.step)))
         return loader
 
     def _mixture(self) -> Mixture:

@@ -15,7 +15,8 @@ _SHOWN_CHARACTERS = 80
 
 def batch(arguments: argparse.Namespace, report: Report) -> int:
     run = open_inventory(arguments).find(arguments.step, prefers_running=True)
-    found = load_batch(run.path, arguments.number, checkpoint=arguments.checkpoint, trust_code=arguments.trust_code)
+    options = {name: getattr(arguments, name) for name in ("checkpoint", "prefix", "trust_code")}
+    found = load_batch(run.path, arguments.number, **options)
     report |= {"output_path": run.path, "step": found.step, "is_skipped": found.is_skipped}
     report["documents"] = [{"text": str(document), **vars(document)} for document in found.texts]
 
@@ -26,7 +27,7 @@ def batch(arguments: argparse.Namespace, report: Report) -> int:
     headings = ("ROW", "COMPONENT", "TOKENS", "SCORED", "LOSS", "TEXT")
     rows = [headings, *(_cells_of(document, is_whole=arguments.full) for document in found.texts)]
     lines += ["", *columns(rows if arguments.checkpoint else [(*row[:4], row[5]) for row in rows])]
-    if not arguments.checkpoint and (kept := StoredData(run.path).checkpoints()):
+    if not arguments.checkpoint and (kept := StoredData(run.path, arguments.prefix).checkpoints()):
         nearest = max((step for step in kept if step < found.step), default=min(kept))
         lines += ["", f"To rank them by their loss, add --checkpoint {nearest}."]
     show_lines(arguments, lines)

@@ -103,10 +103,8 @@ class SpikeWatch:
 
     def _has_output_jumped(self, figures: Figures, layer: str) -> bool:
         now, before = (each.get(layer, {}).get("output_rms") for each in (figures, self.layers[-1]))
-        if (
-            now is None or not before or _is_within(now / before, _LEAST_OUTPUT_FACTOR)
-        ):  # This spares most steps the rest.
-            return False
+        if now is None or not before or _is_within(now / before, _LEAST_OUTPUT_FACTOR):
+            return False  # This spares most steps the rest.
         return not _is_within(self._unusual_factor(figures, layer, "output_rms"), _LEAST_OUTPUT_FACTOR)
 
     def _culprit(self, figures: Figures) -> Culprit | None:

@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,11 +22,13 @@ IDS = np.random.default_rng(0).integers(0, 33, 700)
 TALKS = random_conversations([5, 9, 4, 7, 12, 6, 8] * 3)
 
 
-def recorded(step, prefix):
+def recorded(step, prefix, has_key=True):
     """Leave the record that the executor would."""
     plan = Plan.of(Graph([step], str(prefix)), Selection.of((), (), ()))
     node = plan.graph.by_step[step]
-    update_state(node.path, lambda _: State(node.name, node.digest, spec=plan.spec(node), key=node.key))
+    update_state(
+        node.path, lambda _: State(node.name, node.digest, spec=plan.spec(node), key=node.key if has_key else None)
+    )
     return Runner(node.config, node.path)
 
 
@@ -91,22 +94,28 @@ def test_each_document_has_its_place_in_its_cache(parent, tmp_path):
             assert each.component == "talks" or 0 not in each.tokens[:-1]
 
 
-def test_neither_a_batch_nor_a_replay_is_made_from_other_inputs_than_the_run_read(tmp_path):
+@pytest.mark.parametrize("has_key", [True, False], ids=["format 2", "format 1"])
+@pytest.mark.parametrize("path", [None, "old/run-final", "{}/outside"])
+def test_neither_a_batch_nor_a_replay_is_made_from_other_inputs_than_the_run_read(tmp_path, path, has_key):
     def cache_has(content):
         result = content and Result(content, "success", 0, 0, {}, {})
         update_state(cache.path, lambda _: State(cache.name, cache.digest, result=result))
 
+    prefix, path = tmp_path / "prefix", path and path.format(tmp_path)
     tokens = ExecutorStep("tokens", print, {})
-    cache = Graph([tokens], str(tmp_path)).by_step[tokens]
+    cache = Graph([tokens], str(prefix)).by_step[tokens]
     write_cache(cache.path, IDS), cache_has("first")
-    run = train_step("run", tiny_config(data=Mixture(components={"text": Component(tokens=tokens)})))
-    folder = recorded(run, tmp_path).folder
+    run = train_step(
+        "run", tiny_config(data=Mixture(components={"text": Component(tokens=tokens)})), override_output_path=path
+    )
+    folder = recorded(run, prefix, has_key).folder
+    load = partial(load_batch, folder, 1, prefix=path and prefix)
     other = Mixture(components={"other": Component(tokens=write_cache(tmp_path / "other", IDS))})
-    branch = hooks_of(branch_step("branch", run, {"data": other}, at=5), tmp_path)
-    assert load_batch(folder, 1).texts and branch.check_inputs() is None
+    branch = hooks_of(branch_step("branch", run, {"data": other}, at=5), prefix)
+    assert load().texts and branch.check_inputs() is None
     for content, fault in [("second", "made anew"), (None, "is gone")]:
         cache_has(content)
-        for attempt in (lambda: load_batch(folder, 1), branch.check_inputs):
+        for attempt in (load, branch.check_inputs):
             with pytest.raises(InputError, match=fault):
                 attempt()
 
