@@ -31,6 +31,7 @@ class LayoutRequest:
     mesh: MeshConfig
     micro_batch_size: int | None = None
     recompute: Recompute | None = None
+    may_split_rows: bool = False  # Whether the planner may choose a context axis that the mesh does not ask for.
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ is the sum of every device's loss. A gradient is then the sum over the devices t
 """
 
 import dataclasses
+import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
 
@@ -27,12 +28,14 @@ Role = Literal["matrix", "router", "output", "embedding", "positions", "filter",
 Initializer = float | Callable[..., Array]
 
 MESH_AXES = MeshShape._fields
-BATCH_AXES = ("data", "fsdp", "expert")
+BATCH_AXES = ("data", "fsdp", "expert")  # The rows of a batch are split along these,
+ROW_AXES = ("context", "tensor")  # and the devices along these work on the same rows.
+GATHERED_AXES = ("fsdp", "context")  # A layer's weights are gathered along these before it runs.
 
 _FINAL_NORMS = ("final_norm.", "predictors.final_norm.")
 
 MESH_AXIS_OF = {
-    "embed": "fsdp",
+    "embed": None,
     "heads": "tensor",
     "mlp": "tensor",
     "vocab": "tensor",
@@ -72,9 +75,20 @@ class Param:
     def stored_as(self, dtype: str) -> str:
         return "float32" if self.role == "state" else dtype
 
-    @property
-    def spec(self) -> PartitionSpec:
-        return PartitionSpec(*(MESH_AXIS_OF[axis] for axis in self.axes))
+    def gathered_axis(self, mesh: Mapping[str, int]) -> int | None:
+        """Return the axis that is split along `GATHERED_AXES`. Whole experts need no transpose after their gather."""
+        ways = math.prod(mesh[axis] for axis in ("expert", *GATHERED_AXES))
+        if "experts" in self.axes and self.shape[self.axes.index("experts")] % ways == 0:
+            return self.axes.index("experts")
+        return self.axes.index("embed") if "embed" in self.axes else None
+
+    def split_along(self, mesh: Mapping[str, int]) -> list[tuple[str, ...]]:
+        """Return for each of the weight's axes those of the mesh along which it is split."""
+        own = [(split,) if (split := MESH_AXIS_OF[axis]) else () for axis in self.axes]
+        return [(*each, *GATHERED_AXES) if at == self.gathered_axis(mesh) else each for at, each in enumerate(own)]
+
+    def spec_on(self, mesh: Mapping[str, int]) -> PartitionSpec:
+        return PartitionSpec(*(each or None for each in self.split_along(mesh)))
 
     @staticmethod
     def stack(layers: Sequence["Param"]) -> "Param":
@@ -188,7 +202,7 @@ def build_mesh(shape: MeshShape, devices: list[Any]) -> Mesh:
     slices = count_slices(devices)
     if slices > 1:
         within = (shape.data // slices, *shape[1:])
-        grid = mesh_utils.create_hybrid_device_mesh(within, (slices, 1, 1, 1), devices, allow_split_physical_axes=True)
+        grid = mesh_utils.create_hybrid_device_mesh(within, MeshShape(slices), devices, allow_split_physical_axes=True)
     else:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, MESH_AXES)
@@ -199,16 +213,16 @@ def count_slices(devices: list[Any]) -> int:
 
 
 def gather(weights: PyTree, params: PyTree, dtype: Any) -> PyTree:
-    """All-gather the weights along the FSDP axis and cast them to `dtype`. Vectors and routers are float32."""
+    """All-gather the weights and cast them to `dtype`. Vectors and routers are float32."""
 
     def gather_weight(weight: Array, declared: Param) -> Array:
         is_wide = declared.is_looked_up or declared.role in ("gain", "bias", "router", "filter", "state")
         wanted = jnp.float32 if is_wide else dtype
         weight = lax.stop_gradient(weight) if declared.role == "state" else weight
-        if "embed" not in declared.axes or lax.axis_size("fsdp") == 1:
+        if (axis := declared.gathered_axis(_mesh_sizes())) is None or lax.axis_size(GATHERED_AXES) == 1:
             return weight.astype(wanted)
         # Count from the end, so that this also works for one layer of a stacked weight.
-        return _gathered(weight, weight.ndim + declared.axes.index("embed") - len(declared.axes), wanted)
+        return _gathered(weight, weight.ndim + axis - len(declared.axes), wanted)
 
     return jax.tree.map(gather_weight, weights, params)
 
@@ -221,11 +235,11 @@ def _gathered(shard: Array, axis: int, dtype: Any) -> Array:
     shape, stored = shard.shape, shard.dtype
 
     def forward(shard: Array) -> Array:
-        return lax.collapse(jnp.moveaxis(lax.all_gather(shard.astype(dtype), "fsdp"), 0, axis), axis, axis + 2)
+        return lax.collapse(jnp.moveaxis(lax.all_gather(shard.astype(dtype), GATHERED_AXES), 0, axis), axis, axis + 2)
 
     def backward(_: None, gradient: Array) -> tuple[Array]:
         shards = jnp.moveaxis(gradient.reshape(*shape[:axis], -1, *shape[axis:]), axis, 0)
-        return (lax.psum_scatter(shards.astype(jnp.float32), "fsdp").astype(stored),)
+        return (lax.psum_scatter(shards.astype(jnp.float32), GATHERED_AXES).astype(stored),)
 
     function = jax.custom_vjp(forward)
     function.defvjp(lambda shard: (forward(shard), None), backward)
@@ -240,6 +254,11 @@ def sum_over(axes: str | tuple[str, ...], value: Any) -> Any:
 
 def sum_copies(gradients: PyTree, params: PyTree) -> PyTree:
     def sum_gradient(gradient: Array, declared: Param) -> Array:
-        return sum_over(tuple(axis for axis in MESH_AXES if axis not in declared.spec), gradient)
+        split = {axis for each in declared.split_along(_mesh_sizes()) for axis in each}
+        return sum_over(tuple(axis for axis in MESH_AXES if axis not in split), gradient)
 
     return jax.tree.map(sum_gradient, gradients, params)
+
+
+def _mesh_sizes() -> dict[str, int]:
+    return {axis: lax.axis_size(axis) for axis in MESH_AXES}

@@ -75,6 +75,11 @@ class Layout(NamedTuple):
     def dp(self) -> int:
         return self.devices // (self.tp * self.pp * self.cp)
 
+    @property
+    def weight_shards(self) -> int:
+        """For `jax`: the number of devices from which a layer's weights are gathered."""
+        return self.fsdp * self.cp
+
 
 class Stage(NamedTuple):
     dense: int
@@ -120,23 +125,28 @@ def stages_of(shape: Shape, layout: Layout) -> list[Stage]:
 def objection(job: Job, layout: Layout) -> str | None:
     """Return the reason why the runtime would refuse this layout, or None if it is allowed."""
     shape, (devices, tp, pp, cp, ep, micro_batch) = job.shape, layout[:6]
-    if job.runtime == "jax" and (pp > 1 or cp > 1):
-        return "Stepstone's core has no pipeline or context parallelism; plan for megatron"
+    is_jax, delta = job.runtime == "jax", shape.delta_net
+    if is_jax and pp > 1:
+        return "Stepstone's core has no pipeline parallelism; plan for megatron"
     if layout.stage_layers and (len(layout.stage_layers), sum(layout.stage_layers)) != (pp, shape.layers):
         return f"the stages' layers must be {pp} numbers that add up to {shape.layers}, not {layout.stage_layers}"
     if ep > 1 and not shape.experts:
         return f"ep is {ep}, but the model has no experts; use 1"
+    # The core repeats key-value heads for the context axis, and shards the weights along it.
+    over_keys = ("tp", tp) if is_jax else ("tp × cp", tp * cp)
     rules = (
         ("devices", devices, "tp × pp × cp", tp * pp * cp),
         ("devices", devices, "tp × pp × ep", tp * pp * ep),
-        ("devices", devices, "tp × ep × fsdp", tp * ep * layout.fsdp),
+        ("devices", devices, "tp × cp × ep × fsdp", tp * cp * ep * layout.fsdp if is_jax else 1),
         ("layers", 0 if layout.stage_layers else shape.layers, "pp", pp),
-        ("key-value heads", shape.kv_heads, "tp × cp", tp * cp),
-        ("DeltaNet's key heads", shape.delta_net.key_heads if shape.delta_net else 0, "tp × cp", tp * cp),
+        ("key-value heads", shape.kv_heads, *over_keys),
+        ("heads", shape.heads, "tp × cp", tp * cp),
+        ("DeltaNet's key heads", delta.key_heads if delta else 0, *over_keys),
+        ("DeltaNet's value heads", delta.value_heads if delta else 0, "tp × cp", tp * cp),
         ("feed-forward width", math.gcd(shape.mlp, shape.expert_mlp, shape.shared_mlp), "tp", tp),
-        ("hidden size", shape.hidden, "fsdp", layout.fsdp),
+        ("hidden size", shape.hidden, "fsdp × cp", layout.weight_shards if is_jax else 1),
         ("experts", shape.experts, "ep", ep),
-        ("sequence length", job.seq_len, "2 × cp", 2 * cp if cp > 1 else 1),
+        ("sequence length", job.seq_len, *(("cp", cp) if is_jax or cp == 1 else ("2 × cp", 2 * cp))),
         ("global batch", job.global_batch, "data-parallel size × micro-batch", max(layout.dp, 1) * micro_batch),
     )
     for what, amount, by, ways in rules:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 from infra import InputError, ResourceConfig
@@ -55,8 +56,10 @@ def scoring_layout(
 ) -> Estimate:
     """A layout for scoring text on any number of devices, with the `preferred` mesh if that fits them.
 
-    It is chosen as if for training, which takes more memory than scoring does.
+    It is chosen as if for training, which takes more memory than scoring does. So rows need not be split.
     """
+    if preferred.context:
+        preferred = replace(preferred, fsdp=preferred.fsdp and preferred.fsdp * preferred.context, context=None)
     mesh = preferred if preferred.fits(devices) else MeshConfig(vocab_multiple=preferred.vocab_multiple)
     job = Job(
         shape=Shape.of(model),
@@ -131,6 +134,8 @@ def _allowed(job: Job, hardware: Hardware, devices: int, request: LayoutRequest)
         sizes = " × ".join(f"{axis}={size}" for axis, size in mesh.given.items())
         raise InputError(f"the mesh {sizes} takes {taken} devices, and there are {devices}; make the sizes fit")
     fixed: dict[str, list] = {"tp": [mesh.tensor or 1], "ep": [mesh.expert or 1]} if mesh.given else {}
+    if mesh.given or not request.may_split_rows:
+        fixed["cp"] = [mesh.context or 1]
     if mesh.fsdp or mesh.data:
         fixed["fsdp"] = [mesh.fsdp or devices // taken]
     if request.recompute:
@@ -144,13 +149,13 @@ def _allowed(job: Job, hardware: Hardware, devices: int, request: LayoutRequest)
     try:
         return estimate_all(job, hardware, devices, **fixed)
     except InputError:
-        _check_batch(job.global_batch, devices // (mesh.tensor or 1), micro_batch_size)
+        _check_batch(job.global_batch, devices // mesh.devices_per_row, micro_batch_size)
         raise
 
 
 def mesh_of(estimate: Estimate) -> MeshShape:
     layout = estimate.layout
-    return MeshShape(layout.dp // (layout.fsdp * layout.ep), layout.fsdp, layout.ep, layout.tp)
+    return MeshShape(layout.dp // (layout.fsdp * layout.ep), layout.fsdp, layout.ep, layout.cp, layout.tp)
 
 
 def padded_vocab_of(estimate: Estimate) -> int:

@@ -22,7 +22,7 @@ def canonical(value: Any) -> Any:
         old = getattr(value, field.name)
         changes[field.name] = float(old) if type(old) is int and field.type in _FLOATS else canonical(old)
     if isinstance(value, TrainConfig) and isinstance(value.mp, str):
-        changes["mp"] = ",".join(f"{role}={dtype}" for role, dtype in Precision.parse(value.mp)._asdict().items())
+        changes["mp"] = str(Precision.parse(value.mp))
     if (
         isinstance(value, Lora)
         and isinstance(value.targets, str | list | tuple)

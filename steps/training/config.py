@@ -152,6 +152,8 @@ class TrainConfig(IdentityConfig):
             require_type("adapter", adapter, Lora)
             adapter.check_config()
             adapter.check_targets(self.model)
+            if Precision.parse(self.mp).matmul == "float8":
+                raise InputError("FP8 would round an adapter's small change to a matrix away; take matmul out of mp")
             if origin_of(self).weights is None:
                 raise InputError(
                     "an adapter changes trained weights, and this run has none; "
@@ -191,7 +193,8 @@ def length_of(config: TrainConfig) -> RunLength:
 
 def update_rule_of(config: TrainConfig) -> UpdateRule:
     """This slice names no file, so it can be taken before the config's inputs have paths."""
-    trainer = config.trainer
+    trainer, frozen = config.trainer, frozen_of(config)
+    is_stock = not (config.model.has_own_block or (frozen and frozen.model.has_own_block))
     return UpdateRule(
         model=config.model,
         precision=Precision.parse(config.mp),
@@ -202,9 +205,9 @@ def update_rule_of(config: TrainConfig) -> UpdateRule:
         ema_beta=trainer.ema_beta,
         loss_scale=trainer.loss_scale,
         steps_per_dispatch=trainer.steps_per_dispatch,
-        layout=LayoutRequest(trainer.mesh, trainer.micro_batch_size, _RECOMPUTE.get(trainer.remat)),
+        layout=LayoutRequest(trainer.mesh, trainer.micro_batch_size, _RECOMPUTE.get(trainer.remat), is_stock),
         objective=config.objective,
-        frozen=frozen_of(config),
+        frozen=frozen,
         adapter=config.adapter,
         measures_layers=bool(trainer.layer_statistics),
     )

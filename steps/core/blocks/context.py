@@ -21,6 +21,7 @@ from steps.core.blocks.place import Targets
 from steps.core.blocks.positions import Rotation
 from steps.core.blocks.token_weights import TokenWeights
 from steps.core.kernels.kernel_set import KernelSet
+from steps.core.mesh import split_rows
 
 
 def unwatched(x: Array, name: str, layer: Any = None) -> Array:
@@ -90,10 +91,19 @@ class Context(NamedTuple):
         require_int("the distance of a shift", by, minimum=0)
         if not by:
             return x
-        joined = jnp.concatenate([self.recall("shift", jnp.zeros((len(x), by, *x.shape[2:]), x.dtype)), x], axis=1)
+        first = self.recall("shift", jnp.zeros((len(x), by, *x.shape[2:]), x.dtype))
+        joined = jnp.concatenate([split_rows.tokens_before(x, first), x], axis=1)
         self.remember("shift", joined[:, -by:])
         has_earlier = jnp.expand_dims(self.positions >= by, tuple(range(2, x.ndim)))
         return jnp.where(has_earlier, joined[:, :-by], 0)
+
+    def whole_rows(self, x: Float[Array, "batch seq ..."]) -> Array:
+        """On a mesh with a context axis, join the devices' stretches of each row. On any other, return `x`."""
+        return split_rows.whole_rows(x)
+
+    def own_tokens(self, x: Float[Array, "batch seq ..."]) -> Array:
+        """Undo `whole_rows`: return this device's stretch of each row."""
+        return split_rows.own_tokens(x)
 
     def add_loss(self, name: str, value: Array) -> None:
         """Add the mean of `value` to the loss. Terms are summed over layers, and logged as `block/loss/NAME`.
@@ -128,7 +138,8 @@ class Context(NamedTuple):
         if sharded is None and self.random_keys is not None and x.shape[-1] != self.config.hidden_dim:
             raise InputError(f"say whether the last axis of {name!r} is heads or mlp: pass sharded=True or False")
         rate = self.config.dropout if rate is None else rate
-        return dropout(x, self.random_keys, rate, name, self.layer, sharded=bool(sharded))
+        is_stretch = x.shape[:2] == self.tokens.shape
+        return dropout(x, self.random_keys, rate, name, self.layer, sharded=bool(sharded), is_stretch=is_stretch)
 
     @property
     def _sequences(self) -> int:
@@ -142,20 +153,27 @@ class Context(NamedTuple):
 
 
 def dropout(
-    x: Array, random_keys: Array | None, rate: float, name: str, layer: Any = 0, *, sharded: bool = False
+    x: Array,
+    random_keys: Array | None,
+    rate: float,
+    name: str,
+    layer: Any = 0,
+    *,
+    sharded: bool = False,
+    is_stretch: bool = True,
 ) -> Array:
     """The mask depends on each sequence's key, the layer and the name, and so not on how a batch is split."""
     if random_keys is None or not rate:
         return x
 
-    def draw(key: Array) -> Array:
-        key = key_for(key, layer, name)
-        if not sharded:
-            return jax.random.bernoulli(key, 1 - rate, x.shape[1:])
-        whole = jax.random.bernoulli(key, 1 - rate, (*x.shape[1:-1], x.shape[-1] * lax.axis_size("tensor")))
-        return lax.dynamic_slice_in_dim(whole, lax.axis_index("tensor") * x.shape[-1], x.shape[-1], axis=-1)
-
-    return jnp.where(jax.vmap(draw)(random_keys), x / (1 - rate), 0)
+    splits = [("context", 1)] * is_stretch + [("tensor", x.ndim - 1)] * sharded
+    whole = list(x.shape)
+    for name_in_mesh, axis in splits:
+        whole[axis] *= lax.axis_size(name_in_mesh)
+    is_kept = jax.vmap(lambda key: jax.random.bernoulli(key_for(key, layer, name), 1 - rate, whole[1:]))(random_keys)
+    for name_in_mesh, axis in splits:
+        is_kept = lax.dynamic_slice_in_dim(is_kept, lax.axis_index(name_in_mesh) * x.shape[axis], x.shape[axis], axis)
+    return jnp.where(is_kept, x / (1 - rate), 0)
 
 
 def key_for(key: Array, layer: Any, name: str) -> Array:

@@ -14,6 +14,7 @@ from steps.core.blocks.context import Context
 from steps.core.blocks.primitives import Hidden, add_bias, linear, rms_norm
 from steps.core.blocks.self_attention import Heads
 from steps.core.kernels.delta_rule import delta_rule
+from steps.core.mesh.split_rows import by_heads, whole_rows
 
 _LENGTH_EPS = 1e-6
 
@@ -77,9 +78,13 @@ class GatedDeltaNet(eqx.Module):
         duration = jax.nn.softplus(add_bias(linear(x, self.decay).astype(jnp.float32), self.decay_bias))
         log_decay = -jnp.exp(self.log_rate)[None, None] * duration
 
-        state = context.recall("delta rule", jnp.zeros((len(x), heads, key_size, value_size), jnp.float32))
-        mixed, state = delta_rule(query, key, value, log_decay, strength, context.positions == 0, state)
-        context.remember("delta rule", state)
+        def recur(query: Array, *others: Array) -> Array:
+            state = context.recall("delta rule", jnp.zeros((len(x), query.shape[2], key_size, value_size), jnp.float32))
+            mixed, state = delta_rule(query, *others, whole_rows(context.positions) == 0, state)
+            context.remember("delta rule", state)
+            return mixed
+
+        mixed = by_heads(recur, query, key, value, log_decay, strength)
         normed = rms_norm(mixed, self.gain, context.config.norm_eps).reshape(*x.shape[:2], -1)
         return normed.astype(x.dtype) * jax.nn.silu(linear(x, self.gate))
 

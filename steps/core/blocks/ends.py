@@ -16,6 +16,7 @@ from steps.core.blocks import unit_scaling
 from steps.core.blocks.context import Context
 from steps.core.blocks.primitives import Hidden, Norm, as_rows
 from steps.core.kernels.cross_entropy import LossSettings, chunk_size
+from steps.core.mesh.split_rows import own_tokens, stretches, whole_rows
 
 
 class Table(eqx.Module):
@@ -83,11 +84,11 @@ class Logits(NamedTuple):
         require_int("ahead", ahead)
         if (targets := context.targets) is None:
             return jnp.float32(0)
-        ids, shares, positions = (
-            jnp.roll(each, 1 - ahead, axis=1) for each in (targets.ids, targets.shares, context.positions)
-        )
-        weights = targets.loss_scale * jnp.where(positions == context.positions + ahead - 1, shares, 0)
+        here = whole_rows(context.positions)
+        ids, shares, there = (jnp.roll(each, 1 - ahead, axis=1) for each in (targets.ids, targets.shares, here))
+        weights = targets.loss_scale * jnp.where(there == here + ahead - 1, shares, 0)
         weights = weights.at[:, max(ids.shape[1] + 1 - ahead, 0) :].set(0)
+        ids, weights = own_tokens(ids), own_tokens(weights) * stretches()  # The stretches' losses are averaged.
         settings = self.settings(context.config, context.platform)
         total, _ = targets.weighted_loss(settings, as_rows(self.x), self.table, ids.ravel(), weights.ravel())
         return total / targets.loss_scale * targets.sequences / len(ids)  # `add_loss` takes it for a mean over rows.

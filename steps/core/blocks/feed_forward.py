@@ -5,7 +5,6 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from infra import InputError
@@ -17,7 +16,7 @@ from steps.core.blocks.context import Context
 from steps.core.blocks.primitives import Hidden, add_bias, as_rows, linear
 from steps.core.blocks.routing import choose_experts, routing_losses, weigh_experts, weighted_routing_losses
 from steps.core.kernels.activations import ACTIVATIONS
-from steps.core.kernels.experts.dispatch import apply_experts
+from steps.core.kernels.experts.exchange import exchange_with_experts
 from steps.core.kernels.saving import as_operand
 
 _SHORTFALL = "shortfall of expert assignments"
@@ -116,7 +115,7 @@ class Moe(eqx.Module):
         assigned = jax.nn.one_hot(chosen, experts)
         if context.token_weights:
             assigned *= (context.token_weights.shares > 0)[..., None, None]
-        counts = jnp.sum(assigned, axis=(1, 2))
+        counts = sum_over("context", jnp.sum(assigned, axis=(1, 2)))
         context.observe(_SHORTFALL, jnp.sum(counts, axis=1, keepdims=True) - experts * counts, part=self)
 
     def _gated(self, shared: Hidden, x: Hidden) -> Hidden:
@@ -125,12 +124,6 @@ class Moe(eqx.Module):
         return shared * gate.astype(shared.dtype)
 
     def _routed(self, x: Array, chosen: Array, weights: Array, context: Context) -> Array:
-        """Apply the routed experts. Along the expert axis, each device sees all tokens and runs only its experts."""
-        mlp, shards = self.experts, lax.axis_size("expert")
+        mlp = self.experts
         experts = tuple(matrix for matrix in (mlp.gate, mlp.up, mlp.down) if matrix is not None)
-        if shards == 1:
-            return apply_experts(x, chosen, weights, experts, context.kernels, activation=mlp.activation_name)
-        x, chosen, weights = lax.all_gather((x, chosen, weights), "expert", tiled=True)
-        local = chosen - lax.axis_index("expert") * len(mlp.up)
-        y = apply_experts(x, local, weights, experts, context.kernels, shards, activation=mlp.activation_name)
-        return lax.psum_scatter(y, "expert", tiled=True)
+        return exchange_with_experts(x, chosen, weights, experts, context.kernels, mlp.activation_name)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from steps.core.blocks.positions import positions_in
 from steps.core.blocks.token_weights import TokenWeights
 from steps.core.kernels.cross_entropy import weighted_loss
+from steps.core.mesh.split_rows import own_tokens
 
 PerToken = Int[Array, "batch seq"]
 
@@ -55,3 +56,13 @@ class Place(NamedTuple):
         """The next tokens of texts that are being generated. `seen` tokens of each have passed through the model."""
         positions = seen[:, None] + jnp.arange(tokens.shape[1])[None]
         return cls(tokens, jnp.zeros_like(tokens), positions, jnp.asarray(step, jnp.int32), False, is_generating=True)
+
+    def of_own_tokens(self) -> "Place":
+        """Return this device's stretch of each row. The targets stay whole, since a loss may look ahead in them."""
+        return self._replace(
+            tokens=own_tokens(self.tokens),
+            segments=own_tokens(self.segments),
+            positions=own_tokens(self.positions),
+            token_weights=self.token_weights and self.token_weights.of_own_tokens(),
+            measuring=self.measuring and self.measuring._replace(tokens=self.measuring.tokens.of_own_tokens()),
+        )

@@ -14,6 +14,7 @@ from steps.core.blocks.context import Context
 from steps.core.blocks.ends import Head
 from steps.core.blocks.place import Place
 from steps.core.blocks.primitives import Hidden, Norm, linear
+from steps.core.mesh.split_rows import own_tokens, whole_rows
 
 
 class Predictor(eqx.Module):
@@ -42,11 +43,11 @@ class Predictor(eqx.Module):
 def place_ahead(place: Place, by: int) -> Place:
     """Give each place the token `by` places on, and drop every target that belongs to another document."""
     assert place.targets
+    positions = whole_rows(place.positions)
 
     def has_later(distance: int) -> Array:
-        return (jnp.roll(place.positions, -distance, axis=1) == place.positions + distance) & (
-            jnp.arange(place.tokens.shape[1])[None] + distance < place.tokens.shape[1]
-        )
+        is_in_row = jnp.arange(positions.shape[1])[None] + distance < positions.shape[1]
+        return (jnp.roll(positions, -distance, axis=1) == positions + distance) & is_in_row
 
-    tokens = jnp.where(has_later(by), jnp.roll(place.tokens, -by, axis=1), 0)
+    tokens = own_tokens(jnp.where(has_later(by), jnp.roll(whole_rows(place.tokens), -by, axis=1), 0))
     return place._replace(tokens=tokens, targets=place.targets._replace(shares=place.targets.shares * has_later(1)))

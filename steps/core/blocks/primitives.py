@@ -3,15 +3,20 @@
 from typing import Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from steps.config.model.settings import ModelConfig
 from steps.core.axes import param
+from steps.core.kernels.float8 import float8_matmul
 from steps.core.kernels.matmul import matmul
 
 Hidden = Float[Array, "batch seq embed"]
+
+# While a block with FP8 matmuls is traced, this is "scaled" or "unscaled". JAX keeps the traces for each value apart.
+float8_mode = jax.make_user_context(default_value=None)
 
 
 def rms_norm(x: Array, gain: Array, eps: float) -> Array:
@@ -51,5 +56,7 @@ def add_bias(x: Array, bias: Array | None) -> Array:
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    """Multiply the last axis of `x` by a weight of the shape (in, out)."""
-    return add_bias(matmul(as_rows(x), weight).reshape(*x.shape[:-1], -1), bias)
+    """Multiply the last axis of `x` by a weight of the shape (in, out). A run's `matmul=float8` applies here."""
+    mode = float8_mode.value
+    rows = float8_matmul(as_rows(x), weight, mode == "scaled") if mode else matmul(as_rows(x), weight)
+    return add_bias(rows.reshape(*x.shape[:-1], -1), bias)

@@ -6,8 +6,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from steps.config.model.settings import ModelConfig
+from steps.core.axes import sum_over
 from steps.core.blocks.channels.reports import Routing
 from steps.core.blocks.token_weights import TokenWeights
+from steps.core.mesh.split_rows import mean_of_stretches, stretches
 
 Logits = Float[Array, "batch seq experts"]
 Chosen = Int[Array, "batch seq k"]
@@ -43,7 +45,7 @@ def routing_losses(logits: Logits, chosen: Chosen, config: ModelConfig) -> Routi
     A sequence's balance loss is 1 if its routing is even.
     """
     experts = logits.shape[-1]
-    load = jnp.mean(jax.nn.one_hot(chosen, experts), axis=(1, 2))
+    load = mean_of_stretches(jnp.mean(jax.nn.one_hot(chosen, experts), axis=(1, 2)))
     probability = jnp.mean(jax.nn.softmax(_log_scores(logits, config)), axis=1)
     z_loss = jnp.mean(jax.nn.logsumexp(logits, axis=-1) ** 2, axis=1)
     return Routing(experts * jnp.sum(load * probability), jnp.sum(z_loss), jnp.sum(load, axis=0))
@@ -57,7 +59,7 @@ def weighted_routing_losses(logits: Logits, chosen: Chosen, weights: TokenWeight
     (rows, seq, experts), is_real = logits.shape, weights.shares[..., None] > 0
     assigned = jnp.mean(jax.nn.one_hot(chosen, experts), axis=2) * is_real
     own = jnp.arange(rows)[:, None], weights.conversations
-    totals = jnp.zeros((rows, seq, experts)).at[own].add(assigned)[own]
+    totals = sum_over("context", jnp.zeros((rows, seq * stretches(), experts)).at[own].add(assigned))[own]
     own_load = totals / jnp.maximum(jnp.sum(totals, axis=-1, keepdims=True), 1)
     balance = experts * jnp.sum(own_load * jax.nn.softmax(_log_scores(logits, config)), axis=-1)
     z_loss = jax.nn.logsumexp(logits, axis=-1) ** 2

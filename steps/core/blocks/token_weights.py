@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from steps.core.batches.inputs import FIRST_CONVERSATION, PADDING, Batch
+from steps.core.mesh.split_rows import own_tokens, stretches
 
 
 class TokenWeights(NamedTuple):
@@ -22,6 +23,10 @@ class TokenWeights(NamedTuple):
     def of(cls, batch: Batch, share: Array) -> "TokenWeights":
         is_real = real_tokens(batch)
         return cls(is_real * share, jnp.where(is_real, jnp.maximum(batch.segments - FIRST_CONVERSATION, 0), 0))
+
+    def of_own_tokens(self) -> "TokenWeights":
+        """Figures are averaged along the context axis, so each device's stretch of a row stands for the whole row."""
+        return TokenWeights(own_tokens(self.shares) * stretches(), own_tokens(self.conversations))
 
     def sum_of_means(self, value: Float[Array, "batch seq ..."]) -> Array:
         by_token = jnp.mean(value.reshape(*self.shares.shape, -1), axis=-1)

@@ -28,7 +28,7 @@ def dropout_attention(
     size, places = math.gcd(seq, _MOST_QUERIES), jnp.arange(seq)
     segments = jnp.zeros((batch, seq), jnp.int32) if segments is None else segments
     key, value = (jnp.repeat(each, heads // each.shape[2], axis=2) for each in (key, value))
-    numbers = lax.axis_index("tensor") * heads + jnp.arange(heads)
+    numbers = lax.axis_index(("tensor", "context")) * heads + jnp.arange(heads)
 
     @jax.checkpoint
     def attend_block(start: Array) -> Array:

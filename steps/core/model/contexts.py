@@ -18,6 +18,7 @@ from steps.core.blocks.positions import rotation_at
 from steps.core.kernels.attention import attention
 from steps.core.kernels.dropout_attention import dropout_attention
 from steps.core.kernels.kernel_set import KernelSet
+from steps.core.mesh.split_rows import by_heads, whole_rows
 
 
 class Contexts:
@@ -40,6 +41,7 @@ class Contexts:
         self._kernels = kernels
         self._watch = watch
         self._attend = attend
+        self._whole_segments = whole_rows(place.segments)
         # Each rotation is computed once, outside the loop over the layers.
         distinct = {_rotation_key(config): config for config in configs}
         self._rotations = {key: rotation_at(place.positions, config) for key, config in distinct.items()}
@@ -50,7 +52,7 @@ class Contexts:
         attend = self._attend or self._attention(config, layer, memory)
         report = Reporter(part, place.measuring) if place.targets else None
         if report and place.measuring:
-            attend = partial(_attend_and_measure, attend, report.meter, place.segments)
+            attend = partial(_attend_and_measure, attend, report.meter, self._whole_segments)
         return Context(
             config=config,
             layer=layer,
@@ -63,7 +65,7 @@ class Contexts:
             platform=self._kernels.platform,
             kernels=self._kernels,
             rotation=self._rotations[_rotation_key(config)],
-            attend=partial(attend, window=config.sliding_window, cap=config.attention_cap),
+            attend=partial(by_heads, attend, window=config.sliding_window, cap=config.attention_cap),
             watch=self._watch,
             shared_values=SharedValues(store, self._wanted),
             memory=memory,
@@ -76,7 +78,7 @@ class Contexts:
         place = self.place
         if place.is_generating:
             return memory.attend
-        segments = place.segments if place.has_documents else None
+        segments = self._whole_segments if place.has_documents else None
         if place.random_keys is None or not config.attention_dropout:
             return partial(attention, segments=segments, kernels=self._kernels)
         keys = jax.vmap(lambda key: key_for(key, layer, "attention weights"))(place.random_keys)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from steps.config.model.settings import ModelConfig
 from steps.config.objectives import Objective, applies_dropout, kind_read_by
-from steps.core.axes import BATCH_AXES, MESH_AXES, sum_copies, sum_over
+from steps.core.axes import BATCH_AXES, MESH_AXES, ROW_AXES, sum_copies, sum_over
 from steps.core.batches.inputs import Batch
 from steps.core.blocks.channels.reports import Report, Routing
 from steps.core.blocks.ends import Logits
@@ -21,6 +21,7 @@ from steps.core.blocks.primitives import as_rows
 from steps.core.blocks.token_weights import TokenWeights, padding_in, real_tokens
 from steps.core.blocks.unit_scaling import loss_factor
 from steps.core.kernels.cross_entropy import losses_and_first_choices, token_losses, weighted_loss
+from steps.core.mesh.split_rows import own_tokens, whole_rows
 from steps.core.model.parts import Weights
 from steps.core.model.predictions import Output, Predictions, sums_by_row, units_in
 from steps.core.model.transformer import Transformer
@@ -84,11 +85,12 @@ def loss_and_gradients(
     rows = lax.axis_index(BATCH_AXES) * len(batch.tokens) + jnp.arange(len(batch.tokens))
 
     def cross_entropy(logits: Logits, micro: Batch) -> tuple[Array, dict[str, Array], Array]:
-        settings, share = logits.settings(model.config, model.platform, z_loss_weight), (micro.scored / tokens).ravel()
-        total, losses = weighted_loss(
-            settings, as_rows(logits.x), logits.table, micro.targets.ravel(), loss_scale * share
-        )
-        return total, {"loss": jnp.sum(losses.reshape(micro.scored.shape) * micro.scored, axis=1)}, micro.scored
+        settings = logits.settings(model.config, model.platform, z_loss_weight)
+        targets, scored = own_tokens(micro.targets), own_tokens(micro.scored)
+        shares = loss_scale * (scored / tokens).ravel()
+        total, losses = weighted_loss(settings, as_rows(logits.x), logits.table, targets.ravel(), shares)
+        total, by_row = sum_over("context", (total, jnp.sum(losses.reshape(scored.shape) * scored, axis=1)))
+        return total, {"loss": by_row}, micro.scored
 
     def loss_of(trained: PyTree, micro: Batch, rows: Array) -> tuple[Array, Losses]:
         random_keys = jax.vmap(jax.random.fold_in, (None, 0))(random_key, rows) if applies_dropout(objective) else None
@@ -113,7 +115,7 @@ def loss_and_gradients(
             total += loss_scale * jnp.sum(term) / sequences
         by_row = jnp.zeros((sequences, 2)).at[rows].set(jnp.stack([sums["loss"], counted.sum(axis=1)], axis=1))
         means = {name: jnp.sum(each) / units for name, each in sums.items()}
-        return total / lax.axis_size("tensor"), Losses(means.pop("loss"), reports, by_row=by_row, figures=means)
+        return total / lax.axis_size(ROW_AXES), Losses(means.pop("loss"), reports, by_row=by_row, figures=means)
 
     def one_pass(inputs: tuple[Batch, Array]) -> tuple[Weights, Losses]:
         found = jax.grad(loss_of, has_aux=True)(weights.adapter if model.adapter else weights, *inputs)
@@ -132,8 +134,8 @@ def loss_and_gradients(
 
         (gradients, losses), by_micro_batch = lax.scan(accumulate, zeros, micro_batches)
         scores = jax.tree.map(lambda each: jnp.max(each, axis=0), by_micro_batch)
-    # A value of a user's block may come from this device's heads alone, so reports are averaged along the tensor axis.
-    copies = sequences * lax.axis_size("tensor")
+    # A reported value may come from this device's heads or tokens alone, so it is averaged along those axes.
+    copies = sequences * lax.axis_size(ROW_AXES)
     reports = jax.tree.map(lambda total: total / copies, sum_over(MESH_AXES, losses.reports))
     reports = [each._replace(largest_score=top) for each, top in zip(reports, lax.pmax(scores, MESH_AXES), strict=True)]
     main, by_row, figures = sum_over(BATCH_AXES, (losses.main, losses.by_row, losses.figures))
@@ -170,7 +172,8 @@ def log_probabilities(model: Transformer, weights: Weights, step: Array, batch: 
     """The log-probability of each target, whether it is scored or not."""
     logits = model.run(weights, model.place_of(batch.tokens, batch.segments, step)).logits
     settings = logits.settings(model.config, model.platform)
-    return -token_losses(settings, as_rows(logits.x), logits.table, batch.targets.ravel()).reshape(batch.tokens.shape)
+    targets = own_tokens(batch.targets)
+    return -whole_rows(token_losses(settings, as_rows(logits.x), logits.table, targets.ravel()).reshape(targets.shape))
 
 
 def picked_log_probabilities(
@@ -184,7 +187,7 @@ def picked_log_probabilities(
 ) -> tuple[Float[Array, "batch picks"], Bool[Array, "batch picks"]]:
     """The log-probability of each target after the token at its position, and whether it is the likeliest there."""
     logits = model.run(weights, model.place_of(tokens, segments, step)).logits
-    picked = logits._replace(x=jnp.take_along_axis(logits.x, positions[..., None], axis=1))
+    picked = logits._replace(x=jnp.take_along_axis(whole_rows(logits.x), positions[..., None], axis=1))
     settings = picked.settings(model.config, model.platform)
     losses, choices = losses_and_first_choices(settings, as_rows(picked.x), picked.table, targets.ravel())
     return -losses.reshape(targets.shape), choices.reshape(targets.shape) == targets

@@ -21,6 +21,7 @@ from steps.core.kernels.cross_entropy import (
     logits_of,
     whole_vocabulary,
 )
+from steps.core.mesh.split_rows import own_tokens, whole_rows
 from steps.core.model.transformer import Transformer
 
 PerToken = Float[Array, "batch seq"]
@@ -31,7 +32,7 @@ _LARGEST_LOG_RATIO = 20.0  # Beyond this, a ratio's square would overflow in the
 
 
 class Output(NamedTuple):
-    """One model's logits for a batch, which are computed a chunk at a time."""
+    """One model's logits for this device's tokens, which are computed a chunk at a time."""
 
     x: Float[Array, "tokens width"]
     table: Array | None
@@ -106,10 +107,9 @@ class Predictions:
         def of_chunk(x: Array, targets: Array, temperatures: Array) -> Array:
             return log_probabilities_of(logits_of(output.settings, x, output.table) / temperatures[:, None], targets)
 
-        temperatures = jnp.broadcast_to(jnp.asarray(temperature, jnp.float32), self.targets.shape).ravel()
-        return self._where_scored(
-            in_chunks(of_chunk, output.settings.chunk, output.x, self.targets.ravel(), temperatures)
-        )
+        temperatures = jnp.broadcast_to(jnp.asarray(temperature, jnp.float32), self.targets.shape)
+        own = own_tokens(self.targets).ravel(), own_tokens(temperatures).ravel()
+        return self._in_whole_rows(in_chunks(of_chunk, output.settings.chunk, output.x, *own))
 
     def _map_logits(self, function: Callable[..., Array], outputs: list[Output]) -> PerToken:
         vocab_size = min(each.settings.vocab_size for each in outputs)
@@ -120,11 +120,14 @@ class Predictions:
                 raise InputError(f"a function of logits returns one value for each token, not {jnp.shape(found)}")
             return found
 
-        chunk = chunk_size(self.targets.size, _COPIES_OF_LOGITS * vocab_size, self._platform)
-        return self._where_scored(in_chunks(of_chunk, chunk, *(each.x for each in outputs)))
+        chunk = chunk_size(len(self._own.x), _COPIES_OF_LOGITS * vocab_size, self._platform)
+        return self._in_whole_rows(in_chunks(of_chunk, chunk, *(each.x for each in outputs)))
+
+    def _in_whole_rows(self, own: Float[Array, " tokens"]) -> PerToken:
+        return self._where_scored(whole_rows(own.reshape(len(self.targets), -1)))
 
     def _where_scored(self, values: Array) -> PerToken:
-        return jnp.where(self.scored > 0, values.reshape(self.scored.shape), 0)
+        return jnp.where(self.scored > 0, values, 0)
 
     def _extra(self, name: str, kind: str) -> Array:
         if name not in (self._batch.extras or {}):

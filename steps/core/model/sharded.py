@@ -46,7 +46,9 @@ class ShardedModel:
         self.padded_vocab, self.micro_batch_size = padded_vocab, micro_batch_size
         self.batch_sharding = NamedSharding(self.mesh, PartitionSpec(axes.BATCH_AXES))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self.weight_specs: Weights = jax.tree.map(lambda declared: declared.spec, transformer.params)
+        self.weight_specs: Weights = jax.tree.map(
+            lambda each: self.sharding_of(each).spec, transformer.params
+        )
         self.weights: Weights = jax.tree.map(self._abstract_weight, transformer.params)
         if transformer.adapter:  # It is small, so it is always float32.
             wide = jax.tree.map(lambda each: each.update(dtype=jnp.float32), self.weights.adapter)
@@ -70,6 +72,9 @@ class ShardedModel:
         """The size of a batch that is known to fit, and to divide over the mesh."""
         return self.micro_batch_size * self.shape.batch_shards
 
+    def sharding_of(self, declared: Param) -> NamedSharding:
+        return NamedSharding(self.mesh, declared.spec_on(self.mesh.shape))
+
     def with_weights(self, weights: Weights, step: int = 0) -> Self:
         """Return a copy of the model with these weights. The copy shares the compiled functions."""
         model = copy.copy(self)
@@ -91,6 +96,11 @@ class ShardedModel:
         transformer = self.transformer.with_changes(recompute="none", **exact, **changes)
         model = type(self)(transformer, self.shape, self._devices, self.padded_vocab, micro_batch_size)
         return model.with_weights(self.weights, int(self.step))
+
+    def with_whole_rows(self) -> Self:
+        """Lay the model out on the same devices with no context axis. The result has no weights."""
+        shape = self.shape._replace(fsdp=self.shape.fsdp * self.shape.context, context=1)
+        return type(self)(self.transformer, shape, self._devices, self.padded_vocab, self.micro_batch_size)
 
     def log_probabilities(self, batch: Batch) -> Float[Array, "batch seq"]:
         """The log-probability of each target, sharded like the batch. It is compiled once for each shape of batch."""
@@ -153,7 +163,7 @@ class ShardedModel:
     def _abstract_weight(self, declared: Param) -> jax.ShapeDtypeStruct:
         padding = declared.padding(self.padded_vocab)
         shape = tuple(size + extra for size, (_, extra) in zip(declared.shape, padding, strict=True))
-        sharding = NamedSharding(self.mesh, declared.spec)
+        sharding = self.sharding_of(declared)
         return jax.ShapeDtypeStruct(shape, declared.stored_as(self.transformer.precision.params), sharding=sharding)
 
 

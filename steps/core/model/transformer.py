@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from steps.core.blocks.context import Context, dropout, unwatched
 from steps.core.blocks.ends import Logits
 from steps.core.blocks.place import Place
 from steps.core.blocks.predictor import place_ahead
-from steps.core.blocks.primitives import Hidden
+from steps.core.blocks.primitives import Hidden, float8_mode
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.kernels.saving import policy_for
 from steps.core.model.adapter import declare_adapter, merged
@@ -102,9 +103,13 @@ class Transformer:
         return Place.in_rows(tokens, conversations, step)
 
     def run(self, weights: Weights, place: Place) -> Result:
-        """Pass tokens through the whole model. Generation calls `embed`, `layer` and `head` one by one instead."""
+        """Pass whole rows through the model, and return the logits of this device's stretch of them.
+
+        Generation calls `embed`, `layer` and `head` one by one instead.
+        """
         if place.targets and (problem := next(problems_in(self._own_traces), None)):
             raise InputError(problem)
+        place = place.of_own_tokens()
         return self._run(weights, self.contexts_at(place), self.empty_store(weights, place))
 
     def contexts_at(self, place: Place, wanted: Wanted | None = None) -> Contexts:
@@ -145,7 +150,8 @@ class Transformer:
         def call(x: Hidden, store: Store, block: Any) -> Any:
             block = self._gather(merged(block, pairs or {}), layer.params, self.precision.compute)
             context = contexts.of(block, layer.config, number, self.precision.compute, store, past)
-            y, routing = block(x, context)
+            with self._in_blocks():
+                y, routing = block(x, context)
             if type(block).__call__ is not Block.__call__:  # The stock block shows each of its branches.
                 y = self.watch(y, "output", number)
             _measure_output(context, y)
@@ -183,6 +189,11 @@ class Transformer:
         """On a CPU, copying activations in and out of a loop's stack costs more than compiling a few layers."""
         return self.platform == "cpu" and self.config.num_layers <= _MOST_LAYERS_UNROLLED and self.recompute == "none"
 
+    def _in_blocks(self) -> AbstractContextManager[None]:
+        """Make `linear` multiply in FP8 if the run asks for that. The two ends never do."""
+        mode = "unscaled" if self.config.unit_scale else "scaled"
+        return float8_mode(mode if self.precision.matmul == "float8" else None)
+
     def _run(self, weights: Weights, contexts: Contexts, store: Store) -> Result:
         def visit(carry: Carry, block: Any, index: int, number: Any, pairs: Any) -> tuple[Carry, Report | None]:
             return self.layer(contexts, carry, block, index, number, pairs)[:2]
@@ -210,7 +221,9 @@ class Transformer:
 
             predictor = self._gather(merged(predictor, pairs), layer.params, precision.compute)
             context = contexts.of(predictor, layer.config, number, precision.compute, {}, None)
-            x = predictor(hidden, embedding(context).astype(precision.compute), context)
+            embedded = embedding(context).astype(precision.compute)
+            with self._in_blocks():
+                x = predictor(hidden, embedded, context)
             _measure_output(context, x)
             logits = predictor.head_like(head)(x, context._replace(dtype=precision.output, watch=unwatched))
             loss = logits.loss(context, ahead=index + 2)

@@ -8,6 +8,7 @@ import jax
 from steps.config.resolved_run import UpdateRule
 from steps.core.mesh.devices import hardware_of
 from steps.core.mesh.hosts import largest_among_hosts
+from steps.core.model.checks.stretches import check_stretches
 from steps.core.update.trainer import Trainer
 from steps.planner import Estimate, Hardware
 from steps.planner.hardware import GIB
@@ -27,6 +28,8 @@ def trainer_that_fits(
 
     def compile_for(estimate: Estimate) -> tuple[Trainer, float]:
         trainer = Trainer(rule, devices, estimate=estimate, has_conversations=has_conversations)
+        for model in filter(None, (trainer.model, trainer.frozen_model)):
+            check_stretches(model, rule.length.steps)
         return trainer, largest_among_hosts(_bytes_needed(trainer), devices)
 
     for trial in try_layouts(rule.layout, training_layout(rule, hardware, len(devices)), compile_for):

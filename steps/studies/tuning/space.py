@@ -83,7 +83,7 @@ class Space:
         config = plain_config(self.config, "a tuning")
         mesh, resources = config.trainer.mesh, self.options.get("resources") or config.resources
         devices = resources.chips or math.prod(mesh.given.values())
-        return math.gcd(max(devices // (mesh.tensor or 1), 1), config.batch_size)
+        return math.gcd(max(devices // mesh.devices_per_row, 1), config.batch_size)
 
     def shifts_to(self, values: Mapping[str, float]) -> dict[str, float]:
         pairs = zip(self.settings, self.start, strict=True)

@@ -9,7 +9,7 @@ import pytest
 from infra import InputError
 from steps import MeshConfig, ModelConfig
 from steps.core.layers import Block, Embedding, Head, param
-from steps.core.model.causality import check_causality
+from steps.core.model.checks.causality import check_causality
 from steps.core.update.trainer import Trainer
 from steps.training.config import update_rule_of
 from tests.support.project import slow

@@ -15,6 +15,7 @@ from steps.core.kernels.blockwise import blockwise_attention
 from steps.core.kernels.cross_entropy import LossSettings, token_losses, weighted_loss
 from steps.core.kernels.delta_rule import delta_rule
 from steps.core.kernels.experts.dispatch import apply_experts
+from steps.core.kernels.experts.exchange import exchange_with_experts
 from steps.core.kernels.flash import flash_attention
 from steps.core.kernels.kernel_set import KernelSet
 from tests.support import reference
@@ -179,6 +180,25 @@ def test_experts_drop_no_token_however_they_are_chosen(kernels):
         assert_close(tuned(chosen), plain(chosen))
 
 
+def test_the_exchange_drops_no_token_however_many_rounds_it_takes():
+    tokens, rng = 4 * 300, np.random.default_rng(0)
+    inputs = normals((tokens, 8), (tokens, 3), (12, 8, 16), (12, 8, 16), (12, 16, 8))
+    mesh, split = build_mesh(MeshShape(expert=4), jax.devices("cpu")[:4]), PartitionSpec("expert")
+    exchange = jax.shard_map(
+        lambda chosen, x, w, *e: exchange_with_experts(x, chosen, w, e, KernelSet("cpu")),
+        mesh=mesh,
+        in_specs=split,
+        out_specs=split,
+        check_vma=False,
+    )
+    tuned = jax.jit(lambda chosen: with_gradients(partial(exchange, chosen), *inputs))
+    plain = jax.jit(lambda chosen: with_gradients(lambda x, w, *e: reference.experts(x, chosen, w, e), *inputs))
+    even, skewed = (np.argsort(rng.random((tokens, 12)) * np.geomspace(1, most, 12))[:, :3] for most in (1, 30))
+    one_sender = np.where(np.arange(tokens)[:, None] < 300, np.array([[7, 6, 8]]), even)
+    for chosen in (even, skewed, one_sender, np.tile([5, 3, 4], (tokens, 1))):  # The last two take three rounds.
+        assert_close(tuned(chosen), plain(chosen))
+
+
 @pytest.mark.parametrize("name", ["tiles", "grouped"])
 def test_experts_without_a_gate(name):
     inputs, kernels = normals((50, 128), (50, 2), (4, 128, 128), (4, 128, 128)), EXPERT_KERNELS[name]
@@ -188,7 +208,7 @@ def test_experts_without_a_gate(name):
         hidden = jnp.maximum(jnp.einsum("td,tkdm->tkm", x, up[chosen]), 0) ** 2
         return jnp.einsum("tk,tkm,tkmd->td", weights, hidden, down[chosen])
 
-    found = with_gradients(lambda x, w, *e: apply_experts(x, chosen, w, e, kernels, 1, "squared_relu"), *inputs)
+    found = with_gradients(lambda x, w, *e: apply_experts(x, chosen, w, e, kernels, "squared_relu"), *inputs)
     assert_close(found, with_gradients(plain, *inputs))
 
 
@@ -196,7 +216,7 @@ def test_experts_without_a_gate(name):
 def test_chunked_cross_entropy(chunk, padded, cap):
     x, table, weights = normals((50, 8), (padded, 8), 50)
     targets, head = np.random.default_rng(0).integers(0, 33, 50), LossSettings(33, chunk, 0.1, cap)
-    mesh = build_mesh(MeshShape(1, 1, 1, 1), jax.devices()[:1])
+    mesh = build_mesh(MeshShape(), jax.devices()[:1])
 
     def tuned(x, table):
         total, gradients = jax.value_and_grad(lambda *a: 3 * weighted_loss(head, *a, targets, weights)[0], (0, 1))(
@@ -229,7 +249,8 @@ def test_dropout_on_attentions_weights_is_unbiased_and_the_same_on_any_tensor_ax
             return dropout_attention(*parts, random_keys=jax.random.split(jax.random.key(1), 1), rate=0.25, **settings)
 
         split = (each.reshape(1, 12, shards, -1, each.shape[3]) for each in (query, key, value))
-        return np.asarray(jax.jit(jax.vmap(local, 2, 2, axis_name="tensor"))(*split)).reshape(value.shape)
+        on_mesh = jax.vmap(jax.vmap(local, 2, 2, axis_name="tensor"), None, axis_name="context", axis_size=1)
+        return np.asarray(jax.jit(on_mesh)(*split)).reshape(value.shape)
 
     found, whole = weights(1), np.asarray(attention(query, key, value, kernels=KernelSet("cpu"), **settings))
     np.testing.assert_allclose(found, weights(2), atol=1e-6)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from steps import AdamConfig, Latent, MeshConfig, YarnScaling
+from steps import AdamConfig, DeltaNet, Latent, MeshConfig, MultiToken, YarnScaling
 from steps.core.axes import by_name
 from steps.core.update.trainer import Trainer
 from steps.training.config import update_rule_of
@@ -36,6 +36,7 @@ ROUTED = replace(
     dropout=0.1,
 )
 EVERY_AXIS = {"mesh": MeshConfig(fsdp=2, expert=2, tensor=2, vocab_multiple=128), "micro_batch_size": 1, "remat": True}
+SPLIT_ROWS = {"mesh": MeshConfig(context=2, tensor=2, expert=2), "micro_batch_size": 2, "remat": "selective"}
 MODELS = {
     "dense": DENSE,
     "moe": replace(MOE, balance_loss_weight=0.3, router_z_loss_weight=0.1),
@@ -60,6 +61,15 @@ MODELS = {
         norm_placement="branch",
         activation="squared_relu",
         renormalize_routing=False,
+    ),
+    "windowed": replace(
+        MOE, sliding_window=6, window_pattern="LG", dropout=0.1, attention_dropout=0.1, balance_loss_weight=0.3
+    ),
+    "recurrent": replace(
+        DENSE,
+        num_layers=1,
+        delta_net=DeltaNet(key_heads=1, value_heads=4, key_size=6, value_size=5, conv_size=6),
+        multi_token=MultiToken(depth=2),
     ),
     "own": replace(HOOKED, num_experts=4, learned_positions=16, dropout=0.1),
 }
@@ -105,10 +115,8 @@ def test_one_device_matches_the_reference(model):
 @pytest.mark.parametrize(
     ("model", "devices", "settings"),
     [
-        slow("dense", 8, {"mesh": MeshConfig(data=8)}),
         ("dense", 8, {"mesh": MeshConfig(fsdp=8, vocab_multiple=128)}),
-        slow("dense", 2, {"mesh": MeshConfig(tensor=2, vocab_multiple=64)}),
-        ("dense", 8, {"mesh": MeshConfig(data=2, fsdp=2, tensor=2, vocab_multiple=128)}),
+        ("dense", 8, {"mesh": MeshConfig(data=2, context=2, tensor=2, vocab_multiple=128)}),
         ("dense", 1, {"micro_batch_size": 2}),
         slow("trimmings", 8, {"mesh": MeshConfig(fsdp=2, tensor=4), "micro_batch_size": 2, "remat": True}),
         slow(
@@ -116,18 +124,16 @@ def test_one_device_matches_the_reference(model):
             8,
             {"mesh": MeshConfig(data=2, fsdp=2, tensor=2, vocab_multiple=128), "micro_batch_size": 1, "remat": True},
         ),
-        slow("moe", 8, {"mesh": MeshConfig(data=8)}),
         slow("moe", 8, {"mesh": MeshConfig(fsdp=8)}),
         slow("moe", 8, {"mesh": MeshConfig(data=2, expert=4)}),
         slow("moe", 8, {"mesh": MeshConfig(data=4, tensor=2, vocab_multiple=64)}),
         slow("moe", 8, EVERY_AXIS),
-        slow("moe", 8, EVERY_AXIS | {"remat": "selective"}),
-        slow("moe", 1, {"micro_batch_size": 2}),
-        *(
-            slow(model, 8, settings)
-            for model in ("latent", "partial", "own")
-            for settings in [EVERY_AXIS, {"mesh": MeshConfig(data=2, expert=4)}]
-        ),
+        slow("windowed", 4, {"mesh": MeshConfig(context=4)}),
+        slow("windowed", 8, SPLIT_ROWS),
+        slow("recurrent", 8, {"mesh": MeshConfig(fsdp=2, context=4)}),
+        slow("latent", 8, SPLIT_ROWS),
+        slow("partial", 8, EVERY_AXIS),
+        slow("own", 8, SPLIT_ROWS),
     ],
     ids=lambda value: " ".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None,
 )

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from steps.core.blocks.channels.nesting import Level
 from steps.core.blocks.place import Measuring
 from steps.core.kernels.largest_score import largest_score
+from steps.core.mesh.split_rows import own_tokens, whole_rows
 
 
 class Meter:
@@ -28,8 +29,9 @@ class Meter:
             )
 
     def add_attention(self, query: Array, key: Array, segments: Int[Array, "batch seq"], **limits: Any) -> None:
-        if measuring := self._measuring_of(query):
-            is_counted = (measuring.tokens.shares > 0) & measuring.has_scores
+        """These arrays have whole rows, as attention itself does."""
+        if measuring := self._measuring_of(own_tokens(query)):
+            is_counted = whole_rows(measuring.tokens.shares > 0) & measuring.has_scores
             self._scores.append(largest_score(*lax.stop_gradient((query, key)), segments, is_counted, **limits))
 
     @property
