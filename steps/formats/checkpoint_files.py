@@ -53,17 +53,23 @@ def is_kept_for_good(name: str) -> bool:
     return name.endswith("-kept")
 
 
-def seal(folder: str, attempt: int, metrics: bytes, notes: dict[str, Any]) -> None:
-    """Complete a checkpoint whose arrays are written: save the metrics, and then write `files.json`, with `notes`."""
+def seal(folder: str, attempt: int, metrics: bytes, notes: dict[str, Any], checksums: dict[str, str]) -> None:
+    """Complete a checkpoint whose arrays are written: save the metrics, and then write `files.json`, with `notes`.
+
+    `checksums` are those of the files that the hosts have already made durable. Any other file is read here.
+    """
     store, run = store_for(folder), _run_of(folder)
     store.write(f"{run}/saved_metrics/epoch-{attempt}", metrics)
     store.flush(run, [f"saved_metrics/epoch-{attempt}"])
     sizes = store.sizes(folder)
-    store.flush(folder, sizes)
+    if unseen := sorted(checksums.keys() - sizes.keys()):
+        raise OSError(f"this host cannot see {folder}/{unseen[0]}; all hosts must share the prefix's storage")
+    others = sorted(sizes.keys() - checksums.keys())
+    store.flush(folder, others)
     listed = {
         "format": FORMAT,
         "sizes": sizes,
-        "checksums": store.checksums(folder, sizes),
+        "checksums": checksums | (store.checksums(folder, others) if others else {}),
         **notes,
         "metrics": {"bytes": len(metrics), "checksum": checksum(metrics)},
     }

@@ -15,6 +15,7 @@ from infra import InputError
 from steps.config.loop_settings import CheckpointConfig
 from steps.core.axes import by_name, name_of
 from steps.core.loop.orbax_paths import path_for_orbax
+from steps.core.loop.shared_checksums import checksums_for_first_host
 from steps.formats import checkpoint_files
 from steps.formats.checkpoint_files import DamagedCheckpoint, is_kept_for_good, step_of
 
@@ -102,10 +103,11 @@ class Checkpoints:
     def _seal(self, name: str, saved: Saved, requested: Collection[int]) -> None:
         # Every host waits here. Orbax's post_finalization_callback would not do: it runs before the last writes.
         self._orbax.wait_until_finished()
+        checksums = checksums_for_first_host(f"{self._folder}/{name}")
         if jax.process_index() > 0:
             return
         notes = {"drawn": saved.drawn, "tallies": saved.tallies or {}, "watch": saved.watch or {}}
-        checkpoint_files.seal(f"{self._folder}/{name}", self._attempt, saved.metrics, notes)
+        checkpoint_files.seal(f"{self._folder}/{name}", self._attempt, saved.metrics, notes, checksums)
         names = [*self.kept, name]
         recent = names[-self._policy.keep_last :]
         kept = [each for each in names if is_kept_for_good(each) or step_of(each) in requested or each in recent]
@@ -131,7 +133,7 @@ def load_saved(folder: str, target: PyTree) -> Saved:
     return Saved(step, state, metrics, listed["drawn"], listed.get("tallies"), listed.get("watch"))
 
 
-def _require_intact(folder: str) -> None:
+def require_intact(folder: str) -> None:
     """Raise on every host if any file of the checkpoint is damaged. Each host checks a share of the files."""
     share = slice(jax.process_index(), None, jax.process_count())
     problem = next(checkpoint_files.damaged_files(folder, checkpoint_files.read_listing(folder), share=share), None)
@@ -141,15 +143,18 @@ def _require_intact(folder: str) -> None:
         raise DamagedCheckpoint(folder, problem)
 
 
+def must_match(name: str) -> bool:
+    """Whether an array must have its stored shape. Only weights outside the blocks have vocabulary padding."""
+    return "blocks" in name.split(".")
+
+
 def load(folder: str, target: PyTree) -> PyTree:
     """Load the arrays that `target` names, with its shardings. Vocabulary padding is added or cut to fit."""
-    _require_intact(folder)
+    require_intact(folder)
     wanted = by_name(target)
 
     def restore_args_for(name: str, leaf: Any) -> ocp.ArrayRestoreArgs:
-        # Only weights outside the blocks have vocabulary padding. Those in a block, which may be a user's own, must
-        # match.
-        exact = "blocks" in name.split(".")
+        exact = must_match(name)
         return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype, strict=exact)
 
     args_by_name = {name: restore_args_for(name, leaf) for name, leaf in wanted.items()}
