@@ -8,7 +8,6 @@ from executor import (
     ExecutorStep,
     IdentityConfig,
     InputError,
-    open_file,
     runtime_field,
     this_output_path,
     unwrap_versioned_value,
@@ -114,12 +113,12 @@ def _back_to_base(config: TrainConfig) -> Iterator[TrainConfig]:
 
 def _save_for_peft(config: ExportConfig, model: "ShardedModel", model_type: str) -> None:
     from steps.core.inference.peft_weights import save_adapter
-    from steps.core.loop.stored_weights import load_adapter
+    from steps.core.loop.stored_weights import find_base, load_adapter
 
     result = require_result(config.run)
     stored = result.adapter
     assert stored
-    folder, about = stored.find_base(config.run), dict(config.base)
+    folder, about = find_base(result, model), dict(config.base)
     if not about and stored.base_step is None:
         about = {"base_model_name_or_path": folder}
     adapter = load_adapter(result, model, average=config.ema)
@@ -133,25 +132,24 @@ def _export(config: ExportConfig) -> None:
 
     adopt_credentials()
     start_jax(ResourceConfig())
-    import numpy as np
+    from steps.core.inference.finished_model import empty_on_one_device
+    from steps.core.inference.npz_weights import save_npz
+    from steps.core.inference.weight_parts import open_stored
+    from steps.core.model.huggingface.saving import save_weights
 
-    from steps.core.axes import by_name
-    from steps.core.inference.finished_model import model_on_one_device
-    from steps.core.model.huggingface_weights import save_weights
-
-    model = model_on_one_device(config.run, average=config.ema, config=config.model.load(config.run))
+    model = empty_on_one_device(config.model.load(config.run))
     model_type = None
     tokenizer, begin = read_tokenizer(config.run), require_result(config.run).begin
     if config.format == "npz":
-        with open_file(f"{config.output_path}/weights.npz", "wb") as file:
-            np.savez(file, **by_name(model.weights))
+        save_npz(f"{config.output_path}/weights.npz", *open_stored(config.run, model, average=config.ema))
     else:
         about = exported_config(config.run, model.config, tokenizer, begin)
         model_type = about["model_type"]
         if config.format == "peft":
             _save_for_peft(config, model, model_type)
         else:
-            save_weights(config.output_path, model.transformer, model.weights, about)
+            shapes, open_weight = open_stored(config.run, model, average=config.ema)
+            save_weights(config.output_path, model.transformer, shapes, about, open_weight)
     export_small_files(config.run, config.output_path, tokenizer, begin)
     if tokenizer and (chat := read_chat_format(config.run)):  # Older transformers look for a template only here.
         tokenizer = replace(tokenizer, settings=tokenizer.settings | {"chat_template": chat.setting})

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import jax
 
-from steps.core.model.huggingface_weights import save_weights
+from steps.core.model.huggingface.saving import save_weights
 from steps.core.update.trainer import Trainer
 from steps.formats.huggingface.model_families import to_huggingface
 from steps.training.config import update_rule_of

@@ -27,18 +27,19 @@ def model_on_one_device(
     result = read_result(folder)
     assert config or not (result and result.has_own_block)
     config = config or (model_from_json(result.model_fields) if result else read_config(folder))
-    return with_stored_weights(_on_one_device(config), folder, average=average, step=step)
+    return with_stored_weights(empty_on_one_device(config), folder, average=average, step=step)
 
 
 def checkpoint_on_one_device(checkpoint: str, config: ModelConfig, step: int) -> ShardedModel:
     """Load a checkpoint of a run that has no adapter. The run need not have finished."""
     from steps.core.loop.checkpoints import load
 
-    model = _on_one_device(config)
+    model = empty_on_one_device(config)
     return model.with_weights(load(checkpoint, {"weights": model.weights})["weights"], step)
 
 
-def _on_one_device(config: ModelConfig) -> ShardedModel:
+def empty_on_one_device(config: ModelConfig) -> ShardedModel:
+    """Lay a model out on one device, in float32. Its weights are not loaded yet."""
     device = jax.local_devices()[0]
     kernels = checked_kernels(kernel_uses(config), "float32", [device])
     transformer = Transformer(config, Precision.parse("float32"), kernels)

@@ -1,7 +1,7 @@
 """Save an adapter as the peft library loads it."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -10,10 +10,18 @@ from infra.storage import store_for
 from steps.config.adapter import Lora
 from steps.core.axes import by_name
 from steps.core.model.adapter import Adapter
-from steps.core.model.huggingface_weights import Piece, join_pieces, pieces_of
+from steps.core.model.huggingface.pieces import Piece, join_pieces, pieces_of
 from steps.core.model.transformer import Transformer
 from steps.formats.huggingface.family import Family
 from steps.formats.tokens.tokenizer_files import write_json
+
+
+class _Part(NamedTuple):
+    """One matrix in one of their tensors, with its pair in peft's layout."""
+
+    piece: Piece
+    a: np.ndarray | None  # None if the matrix has no pair.
+    b: np.ndarray
 
 
 def save_adapter(
@@ -22,7 +30,7 @@ def save_adapter(
     """Write the weights and adapter_config.json, to which `about` adds the base's name."""
     tensors, ranks = {}, {}
     for name, parts in _parts_by_tensor(model, family, adapter).items():
-        if inputs := [a for a, _ in parts if a is not None]:
+        if inputs := [part.a for part in parts if part.a is not None]:
             module = name.removesuffix(".weight")
             tensors[f"base_model.model.{module}.lora_A.weight"] = np.concatenate(inputs)
             tensors[f"base_model.model.{module}.lora_B.weight"] = _joined_outputs(parts, lora.rank)
@@ -46,8 +54,7 @@ def save_adapter(
     write_json(f"{folder}/adapter_config.json", settings | about)
 
 
-def _parts_by_tensor(model: Transformer, family: Family, adapter: Adapter) -> dict[str, list[tuple[Any, Piece]]]:
-    """For each matrix in one of their tensors, give `a` and `b` in peft's layout. `a` is None if it has no pair."""
+def _parts_by_tensor(model: Transformer, family: Family, adapter: Adapter) -> dict[str, list[_Part]]:
     found = defaultdict(list)
     stored = by_name(model.parts.params)
     for name, (ours, layers, declared) in zip(stored, model.named_weights(model.parts.params), strict=True):
@@ -55,17 +62,17 @@ def _parts_by_tensor(model: Transformer, family: Family, adapter: Adapter) -> di
             continue
         pair = adapter.get(name)
         b = np.asarray(pair.b) if pair else np.zeros((len(layers), 0, declared.shape[-1]), np.float32)
-        for row, piece in enumerate(pieces_of(family, ours, layers, b, model.config)):
-            outputs_first = piece if family.transposes else piece._replace(view=piece.view.T, axis=0)
-            found[piece.tensor].append((np.asarray(pair.a[row]).T if pair else None, outputs_first))
+        for row, piece in enumerate(pieces_of(family, ours, layers, b.shape, model.config)):
+            a = np.asarray(pair.a[row]).T if pair else None
+            found[piece.tensor].append(_Part(piece._replace(axis=0), a, b[row].T))
     return found
 
 
-def _joined_outputs(parts: list[tuple[Any, Piece]], rank: int) -> np.ndarray:
+def _joined_outputs(parts: list[_Part], rank: int) -> np.ndarray:
     """A tensor that joins several matrices gets the sum of their ranks, and each uses only its own columns."""
-    total, start, widened = rank * sum(a is not None for a, _ in parts), 0, []
-    for _, piece in parts:
-        end = start + piece.view.shape[1]
-        widened.append(piece._replace(view=np.pad(piece.view, [(0, 0), (start, total - end)])))
+    total, start, widened = rank * sum(part.a is not None for part in parts), 0, []
+    for part in parts:
+        end = start + part.b.shape[1]
+        widened.append((part.piece, np.pad(part.b, [(0, 0), (start, total - end)])))
         start = end
     return join_pieces(widened)

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from typing import Literal
 
 import jax
@@ -25,11 +26,12 @@ from steps.core.loop.held_out import HeldOutSets
 from steps.core.loop.metrics_log import MetricsLog
 from steps.core.loop.monitor import Diverged, Monitor
 from steps.core.loop.profiles import Profile
+from steps.core.loop.shared_checksums import checksums_among
 from steps.core.loop.spike_watch import SpikeWatch
 from steps.core.loop.starting_point import starting_point, untrained_weights
 from steps.core.loop.tallies import Tallies
 from steps.core.mesh.hosts import Vote, wait_for_all_hosts
-from steps.core.model.causality import check_causality
+from steps.core.model.checks.causality import check_causality
 from steps.core.update.fitting import trainer_that_fits
 from steps.formats.metrics_file import Row, metrics_url, read_lines, to_line, without_layers
 from steps.formats.outdated_scores import without_outdated_scores
@@ -139,7 +141,8 @@ class _Training:
             self.trainer, self.data, self.log, run.timetable.log_every, self.health, control.progress
         )
         self.profile: Profile | None = None
-        self.stored_adapter = StoredAdapter.of(run) if run.update.adapter and jax.process_index() == 0 else None
+        checksums = partial(checksums_among, jax.devices())
+        self.stored_adapter = StoredAdapter.of(run, checksums) if run.update.adapter else None
 
     def to_its_end(self) -> Outcome | Literal["stopped"]:
         """Train, wait until all is saved, and write the result."""

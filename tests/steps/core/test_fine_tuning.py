@@ -24,7 +24,7 @@ from steps import (
     train_step,
 )
 from steps.core.inference.finished_model import model_on_one_device
-from steps.core.model.huggingface_weights import save_weights
+from steps.core.model.huggingface.saving import save_weights
 from steps.core.update.trainer import Trainer
 from steps.formats.huggingface.model_families import to_huggingface
 from steps.formats.huggingface.model_settings import stop_ids

@@ -14,7 +14,7 @@ from steps.core.batches.inputs import to_batch
 from steps.core.inference.continuations import nats_of_text
 from steps.core.inference.finished_model import model_on_one_device
 from steps.core.kernels.activations import soft_capped
-from steps.core.model.huggingface_weights import save_weights
+from steps.core.model.huggingface.saving import save_weights
 from steps.core.update.trainer import Trainer
 from steps.formats.huggingface.family_records import FAMILIES
 from steps.formats.huggingface.model_families import to_huggingface

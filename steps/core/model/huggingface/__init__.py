@@ -1,0 +1,1 @@
+"""Weights as the tensors of a Hugging Face model, in both directions."""
