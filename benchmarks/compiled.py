@@ -26,6 +26,33 @@ LLAMA_8B = ModelConfig(
     num_kv_heads=8,
     max_seq_len=4096,
 )
+LLAMA_1B = replace(LLAMA_8B, hidden_dim=2048, intermediate_dim=8192, num_layers=16, tie_embeddings=True)
+LLAMA_70B = replace(LLAMA_8B, hidden_dim=8192, intermediate_dim=28672, num_layers=80, num_heads=64)
+OLMOE = ModelConfig(
+    vocab_size=50304,
+    hidden_dim=2048,
+    intermediate_dim=1024,
+    num_layers=16,
+    num_heads=16,
+    max_seq_len=4096,
+    qk_norm=True,
+    qk_norm_across_heads=True,
+    num_experts=64,
+    num_experts_per_token=8,
+)
+QWEN3_30B = ModelConfig(
+    vocab_size=151936,
+    hidden_dim=2048,
+    intermediate_dim=768,
+    num_layers=48,
+    num_heads=32,
+    num_kv_heads=4,
+    head_dim=128,
+    max_seq_len=4096,
+    qk_norm=True,
+    num_experts=128,
+    num_experts_per_token=8,
+)
 DEEPSEEK_16B = ModelConfig(  # The sizes of DeepSeek-V2-Lite, with V3's routing.
     vocab_size=102400,
     hidden_dim=2048,
@@ -64,7 +91,12 @@ CASES: dict[str, tuple[ModelConfig, int, int, bool | str, dict[str, int]]] = {
     "aquila-hosts": (AQUILA_3B, 16, 8, True, {"fsdp": 8}),
     "llama-hosts": (LLAMA_8B, 16, 1, False, {"fsdp": 16}),
     "llama-full": (LLAMA_8B, 8, 4, True, {"fsdp": 4, "tensor": 2}),
-    "deepseek": (DEEPSEEK_16B, 8, 1, False, {"fsdp": 8}),
+    "llama-1b": (LLAMA_1B, 8, 8, False, {"fsdp": 8}),
+    "llama-70b": (LLAMA_70B, 32, 2, True, {"fsdp": 32}),
+    "llama-70b-128k": (replace(LLAMA_70B, max_seq_len=2**17), 64, 1, True, {"fsdp": 8, "context": 8}),
+    "olmoe": (OLMOE, 8, 8, "selective", {"fsdp": 8}),
+    "qwen3-experts": (QWEN3_30B, 32, 4, True, {"fsdp": 4, "expert": 8}),
+    "deepseek-context": (DEEPSEEK_16B, 8, 2, True, {"fsdp": 2, "context": 2, "expert": 2}),
     "deepseek-hosts": (DEEPSEEK_16B, 16, 4, True, {"fsdp": 4, "expert": 4}),
     "windowed": (WINDOWED_1B, 1, 1, False, {}),
     "windowed-full": (WINDOWED_1B, 8, 8, True, {"fsdp": 8}),
@@ -74,7 +106,7 @@ CASES: dict[str, tuple[ModelConfig, int, int, bool | str, dict[str, int]]] = {
 def planned(case: str, hardware: str) -> tuple[UpdateRule, Estimate]:
     model, devices, micro_batch, remat, mesh = CASES[case]
     settings = replace(FULL.trainer, micro_batch_size=micro_batch, remat=remat, mesh=MeshConfig(**mesh))
-    rule = update_rule_of(replace(FULL, model=model, steps=1, trainer=settings))
+    rule = update_rule_of(replace(FULL, model=model, steps=1, batch_size=256, trainer=settings))
     return rule, training_layout(rule, find_hardware(hardware), devices)
 
 

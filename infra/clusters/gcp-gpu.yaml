@@ -81,7 +81,7 @@ setup_commands:
 head_setup_commands:
   - uv pip install --python ~/env google-api-python-client cryptography
 worker_setup_commands:
-  - uv pip install --python ~/env -c ~/stepstone/requirements.txt 'jax[cuda12]'
+  - uv pip install --python ~/env -c ~/stepstone/requirements.txt "$HOME/stepstone[cuda]"
 
 # The dashboard takes jobs from whoever reaches it, so it stays on the head's loopback; `ray dashboard` tunnels to it.
 head_start_ray_commands:

@@ -23,7 +23,7 @@ spec:
         serviceAccountName: stepstone
         containers:
           - name: ray-head
-            image: &image stepstone:latest  # Yours, with git, stepstone[wandb], and jax[tpu] or jax[cuda12].
+            image: &image stepstone:latest  # Yours, with git, and stepstone[wandb,tpu] or stepstone[wandb,cuda].
             env:
               - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "300"}
             resources:

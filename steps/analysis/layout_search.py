@@ -55,7 +55,7 @@ def _search_step(name: str, config: SearchConfig, options: Mapping[str, Any]) ->
     hooks = Hooks(check_config=SearchConfig.check_config)
     # Raise the version for the searches that a change in the planner's arithmetic affects.
     has_fsdp = "fsdp" in ([config.layout.sharding] if config.layout else config.fixed.get("sharding", ()))
-    version = 2 if config.job.runtime == "jax" or has_fsdp else 1
+    version = 3 if config.job.runtime == "jax" else 2 if has_fsdp else 1
     return shipped_step(name, _search, config, options, version=version, hooks=hooks)
 
 

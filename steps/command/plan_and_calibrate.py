@@ -103,7 +103,7 @@ def _plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, metavar="N", help="to have the whole run's time and device-hours")
     add("--margin-gib", type=float, default=0, metavar="G", help="keep this much of each device unreserved")
     add("--runtime", choices=RUNTIMES, help="jax, unless a flag needs megatron, or a config.json is of DeepSeek's kind")
-    add("--precision", choices=["bfloat16", "float32"], help="of computation; bfloat16, and on a CPU float32")
+    add("--precision", choices=["bfloat16", "float32", "float8"], help="of matmuls; bfloat16, and on a CPU float32")
     add("--compile", action="store_true", help="also compile the first layout's step with the hardware's own compiler")
     add("--trust-code", action="store_true", help="let --compile run a block's code that somebody else's run stored")
     add = parser.add_argument_group("a value or a comma list is fixed, and the rest is searched").add_argument

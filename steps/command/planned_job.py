@@ -15,6 +15,7 @@ from infra.text import read_text
 from infra.typed_json import parse_object
 from steps.config.mixture import Mixture
 from steps.config.model.settings import ModelConfig, model_from_json
+from steps.config.precision import Precision
 from steps.config.resolved_run import UpdateRule
 from steps.formats.huggingface.model_families import nearest_model
 from steps.formats.own_model import read_own_model
@@ -62,12 +63,13 @@ def job_to_plan(arguments: argparse.Namespace, described: Described, kinds: list
         require_int("--layers", arguments.layers)
         known["shape"] = replace(known["shape"], layers=arguments.layers)
     given = {name: getattr(arguments, name) for name in ("seq_len", "global_batch", "steps", "runtime")}
-    given["compute_bytes"] = {"float32": 4, "bfloat16": 2}.get(arguments.precision)
-    is_for_core = arguments.compile or arguments.fsdp or kinds[0].kind != "gpu"
-    needs_megatron = "selective" in (arguments.recompute or ()) and not is_for_core
-    needs_megatron = needs_megatron or arguments.pp or arguments.cp or arguments.sharding or arguments.stage_layers
+    given["compute_bytes"] = {"float32": 4, "bfloat16": 2, "float8": 2}.get(arguments.precision)
+    given["has_float8"] = arguments.precision and arguments.precision == "float8"
+    is_for_core = arguments.compile or arguments.fsdp or given["has_float8"] or kinds[0].kind != "gpu"
+    needs_megatron = ("selective" in (arguments.recompute or ()) or arguments.cp) and not is_for_core
+    needs_megatron = needs_megatron or arguments.pp or arguments.sharding or arguments.stage_layers
     needs_megatron = needs_megatron or arguments.no_sequence_parallel or len(kinds) > 1
-    if arguments.compile:
+    if arguments.compile or given["has_float8"]:
         known.pop("runtime", None)
     defaults = {"runtime": "megatron" if needs_megatron else "jax", "compute_bytes": 4 if kinds[0].kind == "cpu" else 2}
     settings: dict[str, Any] = defaults | {
@@ -92,7 +94,9 @@ def rule_to_compile(described: Described, job: Job, trust_code: bool) -> UpdateR
     compute = _TYPE_OF_SIZE[job.compute_bytes]
     mp = f"params={_TYPE_OF_SIZE[job.weight_bytes]},compute={compute},output={compute}"
     keeps_precision = described.run and job_of(update_rule_of(run)).compute_bytes == job.compute_bytes
-    rule = update_rule_of(replace(run, model=model, batch_size=job.global_batch, mp=run.mp if keeps_precision else mp))
+    precision = Precision.parse(run.mp if keeps_precision else mp)
+    precision = precision._replace(matmul="float8" if job.has_float8 else precision.compute)
+    rule = update_rule_of(replace(run, model=model, batch_size=job.global_batch, mp=str(precision)))
     if not described.code_folder:
         return rule
     return replace(rule, model=cast(ModelConfig, _StoredModel(described.code_folder, trust_code, sizes)))

@@ -39,9 +39,7 @@ class Precision(NamedTuple):
                 given["matmul"] = "float8"
                 continue
             if dtype in _FLOAT8:
-                raise InputError(
-                    f'in mp, only matmul can be FP8, not {part!r}; use "compute=bfloat16,matmul=float8"'
-                )
+                raise InputError(f'in mp, only matmul can be FP8, not {part!r}; use "compute=bfloat16,matmul=float8"')
             require_choice("a type in mp", dtype, _DTYPES)
             given |= {_ROLES[role]: _DTYPES[dtype]} if role else dict.fromkeys(_ROLES.values(), _DTYPES[dtype])
         compute = given.get("compute", "float32")

@@ -23,6 +23,7 @@ from infra import InputError
 from infra.errors import require_choice
 from steps.config.mesh import MeshShape
 from steps.config.model.settings import ModelConfig
+from steps.planner.kernel_sizes import exchanges_gradients
 
 Role = Literal["matrix", "router", "output", "embedding", "positions", "filter", "gain", "bias", "state"]
 Initializer = float | Callable[..., Array]
@@ -212,7 +213,7 @@ def count_slices(devices: list[Any]) -> int:
     return len({getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"}) or 1
 
 
-def gather(weights: PyTree, params: PyTree, dtype: Any) -> PyTree:
+def gather(weights: PyTree, params: PyTree, dtype: Any, platform: str) -> PyTree:
     """All-gather the weights and cast them to `dtype`. Vectors and routers are float32."""
 
     def gather_weight(weight: Array, declared: Param) -> Array:
@@ -222,12 +223,12 @@ def gather(weights: PyTree, params: PyTree, dtype: Any) -> PyTree:
         if (axis := declared.gathered_axis(_mesh_sizes())) is None or lax.axis_size(GATHERED_AXES) == 1:
             return weight.astype(wanted)
         # Count from the end, so that this also works for one layer of a stacked weight.
-        return _gathered(weight, weight.ndim + axis - len(declared.axes), wanted)
+        return _gathered(weight, weight.ndim + axis - len(declared.axes), wanted, platform)
 
     return jax.tree.map(gather_weight, weights, params)
 
 
-def _gathered(shard: Array, axis: int, dtype: Any) -> Array:
+def _gathered(shard: Array, axis: int, dtype: Any, platform: str) -> Array:
     """A weight travels in the type that it is used in, and its gradient is summed in float32.
 
     The shards travel along a new first axis. For any other, XLA on a GPU keeps a transposed copy of all layers.
@@ -239,6 +240,8 @@ def _gathered(shard: Array, axis: int, dtype: Any) -> Array:
 
     def backward(_: None, gradient: Array) -> tuple[Array]:
         shards = jnp.moveaxis(gradient.reshape(*shape[:axis], -1, *shape[axis:]), axis, 0)
+        if gradient.dtype.itemsize < 4 and exchanges_gradients(platform, len(shards)):
+            return (jnp.sum(lax.all_to_all(shards, GATHERED_AXES, 0, 0), axis=0, dtype=jnp.float32).astype(stored),)
         return (lax.psum_scatter(shards.astype(jnp.float32), GATHERED_AXES).astype(stored),)
 
     function = jax.custom_vjp(forward)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from steps.core.kernels.attention import attention
-from steps.core.kernels.kernel_set import KernelSet
+from steps.core.kernels.checks import AttentionUse, checked_kernels
 from steps.core.kernels.matmul import matmul
 from steps.core.mesh.devices import hardware_of
 from steps.planner import Hardware, Job, Layout, Shape
@@ -26,7 +26,7 @@ def calibrate() -> Hardware:
     """Measure the local devices' speeds: in float32 on a CPU, and otherwise in bfloat16."""
     devices = jax.local_devices()
     known = hardware_of(devices)
-    on_cpu, kernels = known.kind == "cpu", KernelSet.all_for(devices[0].platform)
+    on_cpu = known.kind == "cpu"
     dtype, scale = (jnp.float32, 1) if on_cpu else (jnp.bfloat16, 8)
 
     x, weight = jnp.ones((2048 * scale, 640 * scale), dtype), jnp.ones((640 * scale, 1536 * scale), dtype)
@@ -46,6 +46,8 @@ def calibrate() -> Hardware:
         kernel_seconds=max(_median_seconds(jax.jit(_small_kernels), small) / 100 - 2 * 192**3 / flops, 0) / 2,
         links=_measure_links(devices) if len(devices) > 1 and not on_cpu else known.links,
     )
+
+    kernels = checked_kernels([AttentionUse(512 * scale, 1, 64, 64, True, None)], jnp.dtype(dtype).name, devices)
 
     def attend(query: Any, key: Any, value: Any) -> Any:
         return attention(query, key, value, segments=jnp.zeros(query.shape[:2], jnp.int32), kernels=kernels)

@@ -7,7 +7,8 @@ As in Megatron and the core, tensor parallelism is among neighbours, and pipelin
 import math
 
 from steps.planner.hardware import Hardware
-from steps.planner.layout import Job, Layout, share_of
+from steps.planner.kernel_sizes import exchanges_gradients
+from steps.planner.layout import Job, Layout, exchanged, key_value_heads, share_of
 from steps.planner.memory import WeightCounts, layer_weights
 
 # The smallest slice whose rings are closed, by the axes of the torus: 16 × 16, and 4 × 4 × 4.
@@ -51,19 +52,16 @@ def layer_communication(job: Job, layout: Layout, hardware: Hardware, routed: bo
         count -= 2
     seconds = {"tensor parallel": count * collective(hardware, hidden, tp, 1)}
     if layout.cp > 1:
-        heads = (
-            shape.heads * shape.head_size,
-            shape.kv_heads * shape.head_size,
-            shape.kv_heads * shape.value_size,
-            shape.out_width,
-        )
+        kv_heads = key_value_heads(job, layout) * tp * layout.cp
+        heads = shape.heads * shape.head_size, kv_heads * shape.head_size, kv_heads * shape.value_size, shape.out_width
         each = (
             collective(hardware, width * share.tokens * size / tp, layout.cp, tp, all_to_all=True) for size in heads
         )
         seconds["context parallel"] = (passes + (layout.recompute == "selective")) * sum(each)
     if routed and job.runtime == "jax":
-        # Each pass gathers and scatters, and the backward pass also gathers the tokens again.
-        seconds["expert parallel"] = 5 * collective(hardware, hidden * layout.ep, layout.ep, tp)
+        # Each pass sends tokens out and back, and the backward pass also sends their inputs again.
+        sent = width * exchanged(job, layout)[0] * shape.hidden
+        seconds["expert parallel"] = 5 * collective(hardware, sent, layout.ep, tp * layout.cp, all_to_all=True)
     elif routed:
         rows = width * share.expert_rows * shape.hidden
         seconds["expert parallel"] = 2 * passes * collective(hardware, rows / tp, layout.ep, tp, all_to_all=True)
@@ -83,10 +81,11 @@ def table_communication(job: Job, layout: Layout, hardware: Hardware) -> dict[st
 
 
 def weight_gathering(job: Job, layout: Layout, hardware: Hardware, weights: WeightCounts) -> float:
-    """Time FSDP's collectives for one micro-batch: each pass gathers `weights`, and float32 gradients are scattered."""
+    """Time FSDP's collectives for one micro-batch: each pass gathers `weights`, and gradients are scattered."""
     if job.runtime == "jax":
-        sizes = (width * (weights.matrices + weights.experts) for width in (job.compute_bytes, job.compute_bytes, 4))
-        return sum(collective(hardware, size, layout.fsdp, layout.tp * layout.ep) for size in sizes)
+        back = job.compute_bytes if exchanges_gradients(hardware.kind, layout.weight_shards) else 4
+        sizes = (width * (weights.matrices + weights.experts) for width in (job.compute_bytes, job.compute_bytes, back))
+        return sum(collective(hardware, size, layout.weight_shards, layout.tp * layout.ep) for size in sizes)
     if layout.sharding != "fsdp":
         return 0.0
     return 2 * _over_replicas(layout, hardware, weights, job.compute_bytes) + _over_replicas(
@@ -97,9 +96,10 @@ def weight_gathering(job: Job, layout: Layout, hardware: Hardware, weights: Weig
 def gradient_sync(job: Job, layout: Layout, hardware: Hardware, weights: WeightCounts) -> float:
     """Return the seconds spent on synchronising gradients and weights among replicas, once per step."""
     if job.runtime == "jax":
-        inner = layout.tp * layout.ep * layout.fsdp
-        across = collective(hardware, 4 * sum(weights) / layout.fsdp, layout.devices // inner, inner)
-        return 2 * (across + collective(hardware, 4 * weights.matrices / layout.fsdp, layout.ep, layout.tp))
+        shards = layout.weight_shards
+        inner = layout.tp * layout.ep * shards
+        across = collective(hardware, 4 * sum(weights) / shards, layout.devices // inner, inner)
+        return 2 * (across + collective(hardware, 4 * weights.matrices / shards, layout.ep, layout.tp * layout.cp))
     if layout.sharding == "fsdp":
         return 0.0
     returned_bytes = job.compute_bytes if layout.sharding == "optimizer" else 4

@@ -4,8 +4,8 @@ import math
 
 from steps.config.model.architecture import Matrix
 from steps.planner.hardware import Hardware
-from steps.planner.kernel_sizes import GPU_EXPERT_TILE, attention_block
-from steps.planner.layout import Job, Layout, Share, share_of
+from steps.planner.kernel_sizes import GPU_EXPERT_TILE, attention_block, unrolls_layers
+from steps.planner.layout import Job, Layout, Share, exchanged, share_of
 from steps.planner.memory import jax_saved, layer_weights
 
 Passes = tuple[float, float]  # Seconds in the forward pass and in the backward pass.
@@ -26,9 +26,8 @@ class Kernels:
 
     def layer(self, routed: bool) -> dict[str, float]:
         shape, share, tp = self.shape, self.share, self.layout.tp
-        products = [
-            self.matmul(m.share(tp), share.tokens if m.split else share.between) for m in shape.matrices(routed)
-        ]
+        multiply = self._float8_matmul if self.job.has_float8 else self.matmul
+        products = [multiply(m.share(tp), share.tokens if m.split else share.between) for m in shape.matrices(routed)]
         passes = {"matmuls": _total(products), "attention": self.attention(), "elementwise": self._elementwise(routed)}
         further = shape.further_flops(self.seq_len) / shape.layers * share.tokens / tp
         if own := further / (self.peak * self.hardware.matmul_efficiency):
@@ -47,21 +46,27 @@ class Kernels:
         return seconds | {"recomputation": redone}
 
     def output(self) -> dict[str, float]:
-        """Time the output layer and the loss, which reads the logits twice, writes their gradient, and scales it."""
+        """Time the output layer and the loss.
+
+        Megatron reads the logits twice, writes their gradient and scales it. The core reads them three times in
+        float32, and writes their gradient. On a CPU, exponentials take longer than any of that.
+        """
         share, logits = self.share, self.share.tokens * self.share.vocab
-        loss = self.stream(logits * 5 * (4 if self.is_jax else self.width) / _LOSS_EFFICIENCY, 4)
+        is_streaming = self.is_jax and self.hardware.kind != "cpu"
+        each = 3 * 4 + self.width if is_streaming else 5 * (4 if self.is_jax else self.width) / _LOSS_EFFICIENCY
+        loss = self.stream(logits * each, 4)
         return {"matmuls": sum(self.matmul(Matrix(self.shape.hidden, share.vocab, None), share.tokens)), "loss": loss}
 
     def embedding(self) -> dict[str, float]:
         """Time the embedding, whose gradient is a whole table that is zeroed, filled, and added to a float32 sum."""
         return {"elementwise": self.stream(self.shape.hidden * self.share.vocab * (2 * self.width + 8), 4)}
 
-    def matmul(self, matrix: Matrix, rows: float, count: int = 1) -> Passes:
+    def matmul(self, matrix: Matrix, rows: float, count: int = 1, speedup: float = 1) -> Passes:
         """Time `count` matmuls of `rows` rows each.
 
         Arithmetic and memory traffic overlap, but not fully. The weight's gradient is added to a float32 sum.
         """
-        arithmetic = 2 * rows * matrix.size / (self.peak * self.hardware.matmul_efficiency)
+        arithmetic = 2 * rows * matrix.size / (speedup * self.peak * self.hardware.matmul_efficiency)
         activations = self.width * rows * (matrix.inputs + matrix.outputs)
         product, gradient = (
             count * math.hypot(arithmetic, (activations + each * matrix.size) / self.hardware.memory_bytes_per_second)
@@ -88,6 +93,13 @@ class Kernels:
 
     def stream(self, size: float, kernels: int) -> float:
         return size / self.hardware.memory_bytes_per_second + kernels * self.hardware.kernel_seconds
+
+    def _float8_matmul(self, matrix: Matrix, rows: float) -> Passes:
+        """Each operand is read once for its scales, and read and written once more for each product that takes it."""
+        inputs, outputs, cast = rows * matrix.inputs, rows * matrix.outputs, self.width + 1
+        forward = self.stream((self.width + cast) * (inputs + matrix.size), 4)
+        backward = self.stream(self.width * outputs + cast * (2 * outputs + inputs + matrix.size), 5)
+        return _total([self.matmul(matrix, rows, speedup=1 + self.hardware.multiplies_float8), (forward, backward)])
 
     def _elementwise(self, routed: bool) -> Passes:
         shape, share, tp = self.shape, self.share, self.layout.tp
@@ -132,17 +144,21 @@ class Kernels:
     def _stack_copies(self, routed: bool) -> Passes:
         """Time the core's layer loop as it copies weights, saved values and gradients into and out of stacks."""
         elements = sum(layer_weights(self.job, self.layout, routed))
-        weights = elements * (self.job.weight_bytes / self.layout.fsdp + self.width)
+        weights = elements * (self.job.weight_bytes / self.layout.weight_shards + self.width)
         saved = jax_saved(self.job, self.layout, routed, self.width) * (self.layout.recompute != "full")
         if self.hardware.kind == "cpu":  # On a CPU, each matmul packs its weight, and no copy is fused with other work.
             weights, saved = 2 * weights, 2 * saved
+        elif unrolls_layers("gpu", self.shape.layers, self.layout.recompute):
+            saved = 0
         return self.stream(weights + saved, 10), self.stream(2 * weights + saved, 10)
 
     def _routing(self) -> Passes:
         """Time the routing. Rows are gathered for the experts and back, and twice each way around an all-to-all."""
         moves = 4 if self.layout.ep > 1 and not self.is_jax else 2
         size = 2 * self.width * self.shape.hidden * self.share.expert_rows / _GATHER_EFFICIENCY
-        return (self.stream(moves * size, moves + _ROUTER_KERNELS),) * 2
+        sent = exchanged(self.job, self.layout)[0] if self.is_jax and self.layout.ep > 1 else 0
+        buffers = 2 * 2 * self.width * self.shape.hidden * sent / _GATHER_EFFICIENCY
+        return (self.stream(moves * size + buffers, moves + _ROUTER_KERNELS),) * 2
 
     def accumulation(self, weights: float) -> dict[str, float]:
         return {"elementwise": self.stream(3 * 4 * weights, 10)}

@@ -120,8 +120,8 @@ def hardware_objection(layout: Layout, hardware: Hardware | Sequence[Hardware]) 
     if layout.pp % len(kinds):
         return f"pp ({layout.pp}) must be a multiple of the kinds of hardware ({len(kinds)}); change one of them"
     chips = kinds[0].devices_per_node
-    if kinds[0].kind == "tpu" and layout.devices > chips and chips % (layout.tp * layout.ep * layout.fsdp):
-        return f"only data parallelism crosses slices, so tp × ep × fsdp must divide a slice's {chips} chips"
+    if kinds[0].kind == "tpu" and layout.devices > chips and chips % (layout.tp * layout.ep * layout.weight_shards):
+        return f"only data parallelism crosses slices, so tp × cp × ep × fsdp must divide a slice's {chips} chips"
     return None
 
 

@@ -50,6 +50,11 @@ class Hardware(IdentityConfig):
     def devices_per_node(self) -> int:
         return self.links[-1].devices
 
+    @property
+    def multiplies_float8(self) -> bool:
+        """Whether it has FP8 units, which are twice as fast. Of the GPUs, those from the H100 on have them."""
+        return self.kind == "gpu" and self.flops_per_second > 2 * ACCELERATORS["A100"].flops_per_second
+
     def to_json(self) -> str:
         return json.dumps(
             {"format": FORMAT, **asdict(self), "links": [link._asdict() for link in self.links]}, indent=1
@@ -94,7 +99,7 @@ _BETWEEN_SLICES = {"v4": 6.25e9, "v5e": 3.125e9, "v5p": 6.25e9, "v6e": 12.5e9}
 def _gpu(chip: Accelerator) -> Hardware:
     """Describe a GPU by its peak figures and the shares of them that training reaches.
 
-    A Hopper runs at its power limit, and its attention is costed as FlashAttention-2, which is what the core has.
+    A Hopper runs at its power limit, and its attention is costed as FlashAttention-2.
     """
     is_hopper = chip.name.startswith("H")
     return Hardware(

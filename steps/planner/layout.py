@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from infra import IdentityConfig, added_field
+from infra import IdentityConfig, InputError, added_field
 from infra.errors import require_choice, require_int
+from steps.planner.kernel_sizes import exchange_quota
 from steps.planner.shape import Shape
 
 RUNTIMES = ("jax", "megatron")
@@ -33,6 +34,7 @@ class Job(IdentityConfig):
     has_objective: bool = added_field(False)  # If so, the backward pass computes the logits again.
     frozen: Shape | None = added_field(None)  # A teacher or a reference, which makes a forward pass on each batch.
     frozen_is_base: bool = added_field(False)  # Whether its weights are those under the adapter.
+    has_float8: bool = added_field(False)  # Whether the blocks' matmuls are in FP8, except those of routed experts.
 
     @property
     def of_frozen(self) -> "Job":
@@ -48,6 +50,8 @@ class Job(IdentityConfig):
     def check_config(self) -> None:
         self.shape.check_config()
         require_choice("runtime", self.runtime, RUNTIMES)
+        if self.has_float8 and self.runtime != "jax":
+            raise InputError(f"FP8 is planned only for Stepstone's core, not for {self.runtime}; use the runtime jax")
         for name in ("seq_len", "global_batch", "steps", "vocab_multiple"):
             if getattr(self, name) is not None:
                 require_int(name, getattr(self, name))
@@ -108,6 +112,18 @@ def share_of(job: Job, layout: Layout) -> Share:
     multiple = job.vocab_multiple or (128 if is_megatron else 1)
     vocab = math.ceil(shape.vocab_size / (multiple * layout.tp)) * multiple
     return Share(tokens, between, tokens * shape.experts_per_token, vocab)
+
+
+def exchanged(job: Job, layout: Layout) -> tuple[int, int]:
+    """For the core: return the tokens that a device's buffers hold for its experts, and their most assignments."""
+    share = share_of(job, layout)
+    quota = exchange_quota(int(share.expert_rows), layout.ep)
+    return layout.ep * min(quota, share.tokens), layout.ep * quota
+
+
+def key_value_heads(job: Job, layout: Layout) -> float:
+    """Return the key-value heads that a device attends with. The core repeats them if they do not divide."""
+    return math.lcm(job.shape.kv_heads // layout.tp, layout.cp) / layout.cp
 
 
 def micro_batches(job: Job, layout: Layout) -> int:

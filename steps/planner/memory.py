@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from steps.planner.kernel_sizes import GPU_EXPERT_TILE, most_loss_tokens
-from steps.planner.layout import Job, Layout, Share, Stage, micro_batches, share_of
+from steps.planner.layout import Job, Layout, Share, Stage, exchanged, micro_batches, share_of
 
 _WORKSPACE_BYTES = 2 * 2**25  # cuBLAS has one workspace for the forward thread and one for the backward thread.
 
@@ -46,7 +46,7 @@ def stage_weights(job: Job, layout: Layout, stage: Stage) -> WeightCounts:
 def optimized_weights(job: Job, layout: Layout, weights: WeightCounts) -> float:
     """Count the weight elements whose optimizer state is on this device."""
     if job.runtime == "jax":
-        return (weights.matrices + weights.experts) // layout.fsdp + weights.vectors
+        return (weights.matrices + weights.experts) // layout.weight_shards + weights.vectors
     if layout.sharding == "none":
         return sum(weights)
     return (weights.matrices + weights.vectors + weights.experts * layout.ep) / (layout.dp * layout.cp)
@@ -123,9 +123,9 @@ def jax_memory(job: Job, layout: Layout, stage: Stage, platform: str) -> dict[st
     if job.has_objective:  # Its gradient comes from JAX, which holds more copies of a chunk.
         in_loss += 8 * logits
     if job.adapter_weights:  # A layer's sums with the adapter, and their gradients, last only for that layer.
-        in_layer += 8 * layer / layout.fsdp
+        in_layer += 8 * layer / layout.weight_shards
     # FSDP has a layer's gathered weights, their gradients before those are scattered, and the same for a table.
-    gathered = (2 * width + 4) * layer + 4 * table if layout.fsdp > 1 else width * layer
+    gathered = (2 * width + 4) * layer + 4 * table if layout.weight_shards > 1 else width * layer
     return {
         "weights": job.weight_bytes * optimized + 4 * trained * bool(job.adapter_weights),
         "gradients": 4 * trained * (2 if micro_batches(job, layout) > 1 else 1),
@@ -138,14 +138,14 @@ def jax_memory(job: Job, layout: Layout, stage: Stage, platform: str) -> dict[st
 
 def trained_weights(job: Job, layout: Layout, optimized: float) -> float:
     """Count the elements on one device that have gradients. Half of an adapter is split along each of two axes."""
-    return job.adapter_weights * (1 / layout.fsdp + 1 / layout.tp) / 2 if job.adapter_weights else optimized
+    return job.adapter_weights * (1 / layout.weight_shards + 1 / layout.tp) / 2 if job.adapter_weights else optimized
 
 
 def with_frozen_model(own: dict[str, float], frozen: dict[str, float], job: Job, layout: Layout) -> dict[str, float]:
     """`frozen` is the memory that training the frozen model would take. It needs its weights, and a layer's room."""
     assert job.frozen
     share = share_of(job.of_frozen, layout)
-    outputs = (job.compute_bytes * share.tokens + 4 * share.vocab * (layout.fsdp > 1)) * job.frozen.hidden
+    outputs = (job.compute_bytes * share.tokens + 4 * share.vocab * (layout.weight_shards > 1)) * job.frozen.hidden
     working = frozen["activations"] / job.frozen.layers + frozen["buffers"] / 2
     return own | {
         "frozen model": outputs + (0 if job.frozen_is_base else frozen["weights"]),
@@ -197,8 +197,7 @@ def _jax_narrow_elements(job: Job, layout: Layout, saves_operands: bool) -> floa
 def _jax_wide_elements(job: Job, layout: Layout, routed: bool) -> tuple[float, float, float]:
     """Count the elements of one inner activation of the dense part, of one of the experts, and of their input rows."""
     shape, share = job.shape, share_of(job, layout)
-    # At worst, all tokens along the expert axis choose this device's experts. Each expert's rows are padded.
-    rows = routed * (share.expert_rows * layout.ep + GPU_EXPERT_TILE * shape.experts // layout.ep)
+    rows = routed * (exchanged(job, layout)[1] + GPU_EXPERT_TILE * shape.experts // layout.ep)  # With their padding.
     dense = share.tokens * (shape.shared_mlp if routed else shape.mlp)
     return dense / layout.tp, rows * shape.expert_mlp / layout.tp, rows * shape.hidden
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 from infra import InputError, ResourceConfig
+from infra.hardware import GPUS
+from infra.resources import ANY_GPU
 from steps.config.mesh import MeshConfig, MeshShape
 from steps.config.model.settings import ModelConfig
 from steps.config.precision import Precision
@@ -22,6 +24,7 @@ T = TypeVar("T")
 _BYTES_OF = {"float32": 4, "bfloat16": 2, "float16": 2}
 _MOST_SEQUENCES_SCORED_AT_ONCE = 8  # The limit is per device.
 _MEMORY_MARGIN = 0.25  # The share of a device's memory that is kept free, in case the estimate is too low.
+_PRICE_OF_MARGIN = 1.1  # An accelerator does without that margin if it would make a step longer by this factor.
 # On an accelerator, layouts within this factor of the fastest count as equally fast. So small a gain is not worth the
 # risk of running out of memory.
 _TOLERATED_SLOWDOWN = 1.01
@@ -44,6 +47,7 @@ def job_of(rule: UpdateRule) -> Job:
         has_objective=rule.objective is not None,
         frozen=Shape.of(rule.frozen.model) if rule.frozen else None,
         frozen_is_base=rule.compares_with_base,
+        has_float8=rule.precision.matmul == "float8",
     )
 
 
@@ -117,14 +121,21 @@ def leaner_layout(request: LayoutRequest, tried: Estimate, needed_bytes: float) 
 
 @functools.lru_cache(256)
 def choose_layout(job: Job, hardware: Hardware, devices: int, request: LayoutRequest) -> Estimate:
-    """Return the fastest layout that fits with room to spare, or else the layout that takes the least memory."""
-    found = _allowed(job, hardware, devices, request)
-    if roomy := [each for each in found if each.tightest.free_bytes >= _MEMORY_MARGIN * hardware.memory_bytes]:
-        best = min(each.step_seconds for each in roomy)
-        found = [
-            each for each in roomy if each.step_seconds <= best * (1 if hardware.kind == "cpu" else _TOLERATED_SLOWDOWN)
-        ]
+    """Return a fast layout that fits, or else the layout that takes the least memory.
+
+    A tight fit on an accelerator is no great risk, since a run compiles its step first, and can move to a leaner one.
+    """
+    found, is_cpu = _allowed(job, hardware, devices, request), hardware.kind == "cpu"
+    roomy = [each for each in found if each.tightest.free_bytes >= _MEMORY_MARGIN * hardware.memory_bytes]
+    fitting = [each for each in found if each.tightest.free_bytes >= 0]
+    if good := roomy if is_cpu or _least_seconds(roomy) <= _PRICE_OF_MARGIN * _least_seconds(fitting) else fitting:
+        limit = _least_seconds(good) * (1 if is_cpu else _TOLERATED_SLOWDOWN)
+        found = [each for each in good if each.step_seconds <= limit]
     return min(found, key=lambda each: each.peak_bytes)
+
+
+def _least_seconds(estimates: list[Estimate]) -> float:
+    return min((each.step_seconds for each in estimates), default=math.inf)
 
 
 def _allowed(job: Job, hardware: Hardware, devices: int, request: LayoutRequest) -> list[Estimate]:
@@ -134,7 +145,7 @@ def _allowed(job: Job, hardware: Hardware, devices: int, request: LayoutRequest)
         sizes = " × ".join(f"{axis}={size}" for axis, size in mesh.given.items())
         raise InputError(f"the mesh {sizes} takes {taken} devices, and there are {devices}; make the sizes fit")
     fixed: dict[str, list] = {"tp": [mesh.tensor or 1], "ep": [mesh.expert or 1]} if mesh.given else {}
-    if mesh.given or not request.may_split_rows:
+    if mesh.given or not request.may_split_rows or hardware.kind == "cpu":
         fixed["cp"] = [mesh.context or 1]
     if mesh.fsdp or mesh.data:
         fixed["fsdp"] = [mesh.fsdp or devices // taken]
@@ -171,8 +182,14 @@ def describe_layout(estimate: Estimate) -> str:
 
 
 def hardware_for(resources: ResourceConfig) -> Hardware:
-    """Return the planner's hardware for `resources`. A GPU of no stated type counts as an A100."""
+    """Return the planner's hardware for `resources`. For a GPU of no stated type, it is fit only to check a mesh."""
     return find_hardware(resources.tpu or {None: "cpu", "auto": "a100"}.get(resources.gpu, str(resources.gpu)))
+
+
+def why_no_estimate(resources: ResourceConfig) -> str | None:
+    if resources.gpu == ANY_GPU:
+        return f"the planner cannot tell what a GPU of any type holds or takes; name one of {', '.join(GPUS)}"
+    return None
 
 
 def _check_batch(batch_size: int, shards: int, micro_batch_size: int | None) -> None:

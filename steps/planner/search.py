@@ -74,7 +74,7 @@ def _explain_shortfall(nearest: Estimate, margin_bytes: float) -> str:
     stage, layout, is_jax = nearest.tightest, nearest.layout, nearest.job.runtime == "jax"
     causes = sorted(stage.bytes_by_cause.items(), key=lambda cause: -cause[1])
     remedy = "more devices" if is_jax else "more devices for tensor or pipeline parallelism, or FSDP"
-    names = ("tp", "ep", "fsdp", "micro_batch", "recompute") if is_jax else layout._fields[1:7]
+    names = ("tp", "cp", "ep", "fsdp", "micro_batch", "recompute") if is_jax else layout._fields[1:7]
     where = f" on stage {nearest.stages.index(stage) + 1}" if layout.pp > 1 else ""
     return (
         f"nothing fits. The nearest layout ({', '.join(f'{name} {getattr(layout, name)}' for name in names)}) is "
@@ -97,7 +97,7 @@ def _candidates(job: Job, hardware: Hardware, devices: int, fixed: dict[str, Seq
     choices: dict[str, Sequence[Any]] = {
         "tp": common_divisors(shape.kv_heads, hardware.devices_per_node),
         "pp": [1] if is_jax else uneven or common_divisors(shape.layers),
-        "cp": [1] if is_jax else common_divisors(shape.kv_heads),
+        "cp": common_divisors(shape.heads if is_jax else shape.kv_heads),
         "ep": common_divisors(shape.experts or 1),
         "fsdp": common_divisors(shape.hidden) if is_jax else [1],
         "recompute": RECOMPUTE,

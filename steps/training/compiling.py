@@ -21,7 +21,7 @@ _MOST_ERROR_CHARACTERS = 2000
 
 
 def compile_elsewhere(rule: UpdateRule, estimate: Estimate, *, has_conversations: bool = False) -> dict[str, Any]:
-    """Return `compiled_memory_gib` and the fused `kernels` in the program, or else `compiler_error`."""
+    """Return `compiled_memory_gib`, the program's `kernels` and its `missing_kernels`, or else `compiler_error`."""
     # The seed does not change the size of a step, so all seeds of a run are compiled once.
     found = _ask(pickling.dumps((replace(rule, seed=0), estimate, has_conversations)))
     if "input_error" in found:
@@ -35,7 +35,8 @@ def summarise_compiled(found: dict[str, Any], estimate: Estimate) -> str:
         return f"it does not compile for {hardware.name}: {found['compiler_error']}"
     gib, limit = found["compiled_memory_gib"], hardware.memory_bytes / GIB
     room = f"{gib:.3g} GiB a device" + (f", which is more than its {limit:.3g}" if gib > limit else "")
-    return f"{room} on {hardware.name}, with {' and '.join(found['kernels']) or 'no fused kernels'}"
+    kernels = " and ".join(found["kernels"]) or "no fused kernels"
+    return "; ".join([f"{room} on {hardware.name}, with {kernels}", *found["missing_kernels"]])
 
 
 @functools.cache

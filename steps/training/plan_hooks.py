@@ -27,7 +27,7 @@ from steps.formats.tokens.run_conversations import (
 from steps.formats.tokens.text_rules import check_vocabulary
 from steps.planner import Estimate
 from steps.planner.hardware import GIB
-from steps.planner.run_layout import describe_layout, hardware_for, training_layout, try_layouts
+from steps.planner.run_layout import describe_layout, hardware_for, training_layout, try_layouts, why_no_estimate
 from steps.training.checks.branch_starts import describe_replay, suggest_branch, why_it_cannot_start
 from steps.training.checks.declared_inputs import DeclaredInputs
 from steps.training.checks.earlier_runs import check_earlier_output
@@ -115,14 +115,15 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
     result = _stored_result(run) if run.update.loss_scale else None
     if result and SKIPPED not in result.metrics and result.outcome == "diverged":  # Its record says that it succeeded.
         warnings.append("it has diverged, or has skipped too many steps to count as trained")
-    estimate = _planned_layout(run)
-    if (over := -estimate.tightest.free_bytes) > 0:
+    unknown = why_no_estimate(run.resources)
+    estimate = None if unknown else _planned_layout(run)
+    if estimate and (over := -estimate.tightest.free_bytes) > 0:
         hardware = estimate.tightest.hardware
         warnings.append(f"it is not expected to fit on {hardware.name}, by {over / GIB:.1f} GiB a device; ask for more")
     figures = vars(run.update.size)
     work = {
         "training": figures | {"tokens": figures["tokens"] - padding},
-        "estimate": _summarise_estimate(estimate),
+        **({"estimate": _summarise_estimate(estimate)} if estimate else {"no estimate": {"summary": unknown}}),
         "sources": sources,
         **_describe_further_models(run.update),
         **describe_groups(run.update),
@@ -136,12 +137,15 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
         warnings += filter(None, [*branch.warnings, why_it_cannot_start(run)])
     if replay := describe_replay(run, estimate):
         work["replay"] = replay
+    if replay and estimate:
         work["estimate"] |= {name: work["estimate"][name] + replay[name] for name in ("run_seconds", "device_hours")}
     return work
 
 
 def compile_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
     """Compile the layouts that the run would try, until one fits."""
+    if unknown := why_no_estimate(run.resources):
+        return {"compiled": {"summary": f"nothing, since {unknown}", "error": unknown}}
     has_conversations = declared.has_conversations or trains_on_conversations(run.data.mixture)
 
     def compile_for(estimate: Estimate) -> tuple[dict[str, Any], float]:

@@ -61,7 +61,12 @@ def test_the_manual_has_the_tree():
 @pytest.mark.slow
 def test_importing_patches_no_other_package():
     names = [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in MODULES]
-    left_out = ("steps.command.__main__", "steps.inference.tasks.harness")  # The second needs an extra.
+    need_extras = [
+        "steps.inference.tasks.harness",
+        "steps.core.kernels.flash",
+        "steps.core.kernels.experts.grouped_gpu",
+    ]
+    left_out = ("steps.command.__main__", *need_extras)
     assert patches_by([name for name in names if name not in left_out], PACKAGES, ROOT) == "[]"
 
 

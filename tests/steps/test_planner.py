@@ -9,12 +9,15 @@ from dataclasses import replace
 
 import pytest
 
-from experiments.exp4021 import MODEL
+from benchmarks.compiled import LLAMA_70B, QWEN3_30B
+from experiments.exp4021 import FULL, MODEL
 from experiments.plan_llama3_8b import CARD, JOB, LLAMA_3_8B
 from infra import InputError
 from steps.planner import Job, Layout, Shape, estimate, find_hardware, largest_micro_batch, rank_layouts
 from steps.planner.communication import collective
 from steps.planner.hardware import GIB, in_slices_of
+from steps.planner.run_layout import training_layout
+from steps.training.config import update_rule_of
 from tests.support.project import output
 from tests.support.shared_data import shared_file
 from tests.support.training import DENSE, MOE
@@ -128,6 +131,34 @@ def test_rules_that_hold_for_any_layout():
                 changed(sharding="fsdp").stages[0].bytes_by_cause["weights"] <= base.stages[0].bytes_by_cause["weights"]
             )
             assert changed(sequence_parallel=False).peak_bytes >= base.peak_bytes
+
+
+def test_a_70b_gets_a_fast_layout_that_fits_also_at_128k_tokens():
+    def chosen(model, batch_size, devices):
+        rule = update_rule_of(replace(FULL, model=model, steps=1, batch_size=batch_size))
+        found = training_layout(rule, find_hardware("h100"), devices)
+        assert found.tightest.free_bytes > 0
+        return found
+
+    short, long = chosen(LLAMA_70B, 256, 32), chosen(replace(LLAMA_70B, max_seq_len=2**17), 8, 32)
+    assert (short.layout.fsdp, short.layout.tp, short.layout.cp) == (32, 1, 1)
+    assert long.layout.cp >= 8 and long.seconds_by_cause["context parallel"] > 0
+
+
+def test_fp8_is_planned_as_a_gain_only_where_it_has_units():
+    job, layout = Job(shape=LLAMA_3_8B, seq_len=4096, global_batch=32), Layout(8, fsdp=8, micro_batch=2)
+
+    def gain(name):
+        usual, fp8 = (estimate(replace(job, has_float8=on), layout, find_hardware(name)) for on in (False, True))
+        return usual.step_seconds / fp8.step_seconds
+
+    assert gain("a100") < 1 < 1.15 < gain("h100") < 1.5
+
+
+def test_a_wider_expert_axis_takes_no_larger_buffers():
+    job = Job(shape=Shape.of(QWEN3_30B), seq_len=4096, global_batch=256)
+    narrow, wide = (estimate(job, Layout(64, ep=ep, micro_batch=4), B200).stages[0].bytes_by_cause for ep in (8, 64))
+    assert wide["activations"] <= narrow["activations"]
 
 
 def test_the_largest_micro_batch_is_the_last_that_fits():

@@ -15,6 +15,21 @@ def random_batch(config, seed=0):
     return Batch(tokens, targets, np.cumsum(rng.random(shape) < 0.2, axis=1, dtype=np.int32), scored.astype(np.float32))
 
 
+def normals(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def with_gradients(function, *inputs, precision="highest"):
+    @jax.jit
+    @jax.default_matmul_precision(precision)
+    def run(*inputs):
+        out, pull = jax.vjp(function, *inputs)
+        return out, pull(jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape))
+
+    return run(*inputs)
+
+
 def assert_close(found, expected, tolerance=1e-5):
     """Each array to within `tolerance` of its own largest value."""
     for (path, one), other in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True):

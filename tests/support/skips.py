@@ -1,5 +1,7 @@
 """With `--strict-skips`, which CI passes, a test fails if it skips for a reason that is not listed here."""
 
+import importlib.util
+
 import pytest
 
 NO_GPU = "this needs a GPU"
@@ -11,6 +13,12 @@ NO_ROOT = "this acts as two users, which needs root and the system's Python"
 NO_SMOLLM2 = "the mirror of the hub does not offer SmolLM2"
 
 EXPECTED = (NO_GPU, NO_LIBTPU, NO_SHARED_DATA, NO_SECOND_DISK, NO_MOUNT_NAMESPACE, NO_ROOT, NO_SMOLLM2)
+
+# CI runs the tests with these marks in an environment of their own, which has the extra cuda's tokamax.
+needs_mosaic = [
+    pytest.mark.mosaic,
+    pytest.mark.skipif(not importlib.util.find_spec("tokamax"), reason="this needs the extra cuda on Python 3.12"),
+]
 
 
 class StrictSkips:

@@ -75,7 +75,7 @@ def check_devices(resources: ResourceConfig) -> Finding:
     """
     platform = "tpu" if resources.tpu else "cuda" if resources.gpu else "cpu"
     wanted = resources.chips // resources.hosts
-    remedy = {"tpu": "install jax[tpu]", "cuda": "install jax[cuda12] and NVIDIA's driver", "cpu": "reinstall jax"}[
+    remedy = {"tpu": "install jax[tpu]", "cuda": "install the extra cuda and NVIDIA's driver", "cpu": "reinstall jax"}[
         platform
     ]
     program = "import jax; devices = jax.local_devices(); print(len(devices), devices[0].device_kind)"

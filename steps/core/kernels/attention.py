@@ -40,7 +40,7 @@ def attention(
     if kernel == "flash":
         from steps.core.kernels.flash import flash_attention
 
-        return flash_attention(query, key, value, segments, window=window, cap=cap, interpret=kernels.interpret)
+        return flash_attention(query, key, value, segments, window=window, cap=cap)
     return blockwise_attention(query, key, value, segments, 128 if kernels.platform == "cpu" else 512, window, cap)
 
 
@@ -52,7 +52,7 @@ def attention_kernel(kernels: KernelSet, key: Any, value: Any, *, masked: bool, 
     suits = {
         "splash": seq % TPU_LANES == 0 and key.dtype != jnp.float16,
         "cudnn": is_plain and key.dtype != jnp.float32 and dim <= 128 and dim % 8 == 0 and seq % 2 == 0,
-        "flash": max(dim, value.shape[3]) <= 256,
+        "flash": key.dtype != jnp.float32 and max(dim, value.shape[3]) <= 256,
     }
     return next((name for name in suits if suits[name] and name in kernels.fused), "blockwise")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from steps.core.kernels.attention import attention, attention_kernel
 from steps.core.kernels.experts.dispatch import apply_experts, expert_kernel
-from steps.core.kernels.kernel_set import KernelSet
+from steps.core.kernels.kernel_set import KernelSet, why_unavailable, without_it
 from steps.core.mesh.hosts import largest_among_hosts
 
 _MOST_TOKENS = 4096  # Enough for several of any kernel's largest blocks, and for a window that uses those.
@@ -78,9 +78,9 @@ def checked_kernels(uses: Iterable[Use], dtype: str, devices: list[Any], wanted:
     while untried := sorted({use.kernel(kernels, dtype) for use in needs} & kernels.fused - passed):
         name, alone = untried[0], kernels._replace(fused=frozenset(untried[:1]))
         problems = (_problem(use, dtype, alone, device) for use in needs if use.kernel(kernels, dtype) == name)
-        problem = next(filter(None, problems), None)
+        problem = why_unavailable(name, device) or next(filter(None, problems), None)
         if largest_among_hosts(bool(problem), devices):
-            print(f"warning: the kernel {name} {problem or 'fails on another host'}; a slower one is used", flush=True)
+            print(f"warning: {without_it(name, problem or 'fails on another host')}", flush=True)
             kernels, passed = kernels.without(name), set()  # The others may now have more to do.
         else:
             passed.add(name)

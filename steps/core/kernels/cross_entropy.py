@@ -30,8 +30,9 @@ class LossSettings(NamedTuple):
 
 
 def chunk_size(tokens: int, vocab: int, platform: str) -> int:
-    most = most_loss_tokens(vocab, platform)
-    return -(-tokens // -(-tokens // most))
+    """Cut the tokens into even chunks. An accelerator's matmul would copy a chunk of an odd size to pad it."""
+    even = -(-tokens // -(-tokens // most_loss_tokens(vocab, platform)))
+    return even if platform == "cpu" else min(-(-even // 128) * 128, tokens)
 
 
 def logits_of(settings: LossSettings, x: Float[Array, "tokens embed"], table: Table) -> Float[Array, "tokens vocab"]:

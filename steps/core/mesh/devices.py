@@ -14,11 +14,14 @@ from steps.planner.hardware import Hardware, find_hardware, in_slices_of
 
 
 def hardware_of(devices: list[Any]) -> Hardware:
-    """Describe the devices, with the memory that they report. An unknown GPU or TPU counts as an A100 or a v5e."""
+    """Describe the devices, with the memory that they report.
+
+    An unknown GPU or TPU gets the speeds of an A100 or a v5e. Those serve to choose a layout, and are never shown.
+    """
     platform, chip = devices[0].platform, identify(devices[0].device_kind)
     known = find_hardware(chip.name if chip else {"gpu": "a100", "tpu": "v5e"}.get(platform, "cpu"))
     known = in_slices_of(known, len(devices) // count_slices(devices)) if platform == "tpu" else known
-    return replace(known, memory_bytes=_memory_bytes())
+    return replace(known, name=known.name if chip else devices[0].device_kind, memory_bytes=_memory_bytes())
 
 
 def name_of_hardware(devices: list[Any]) -> str:

@@ -46,8 +46,8 @@ def start_jax(
     try:
         jax.devices()
     except (RuntimeError, AssertionError) as error:
-        extra = "tpu" if resources.tpu else "cuda12"
-        raise InputError(f"JAX cannot use {resources} ({error}); is jax[{extra}] installed on this host?") from None
+        extra = "tpu" if resources.tpu else "cuda"
+        raise InputError(f"JAX cannot use {resources} ({error}); has this host the extra {extra}?") from None
 
 
 def use_most_gpu_memory() -> None:

@@ -46,9 +46,7 @@ class ShardedModel:
         self.padded_vocab, self.micro_batch_size = padded_vocab, micro_batch_size
         self.batch_sharding = NamedSharding(self.mesh, PartitionSpec(axes.BATCH_AXES))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self.weight_specs: Weights = jax.tree.map(
-            lambda each: self.sharding_of(each).spec, transformer.params
-        )
+        self.weight_specs: Weights = jax.tree.map(lambda each: self.sharding_of(each).spec, transformer.params)
         self.weights: Weights = jax.tree.map(self._abstract_weight, transformer.params)
         if transformer.adapter:  # It is small, so it is always float32.
             wide = jax.tree.map(lambda each: each.update(dtype=jnp.float32), self.weights.adapter)

@@ -166,8 +166,9 @@ def _repeats(codes: list[int], period: int) -> int:
 
 
 def _unrolled(body: Callable[..., Any], x: Any, inputs: list[Any]) -> tuple[Any, Any]:
-    outputs = []
-    for index in range(len(inputs[0][0])):
-        x, found = body(x, jax.tree.map(lambda stack: stack[index], inputs))  # noqa: B023
+    # The gradient of one split is one concatenation, whereas each slice's would be as large as the whole stack.
+    outputs, (stacks, structure) = [], jax.tree.flatten(inputs)
+    for layer in zip(*(each if isinstance(each, range) else jnp.unstack(each) for each in stacks), strict=True):
+        x, found = body(x, jax.tree.unflatten(structure, layer))
         outputs.append(found)
     return x, jax.tree.map(lambda *each: jnp.stack(each), *outputs)

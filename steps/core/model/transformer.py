@@ -35,9 +35,7 @@ from steps.core.model.block_trace import Trace, problems_in
 from steps.core.model.contexts import Contexts
 from steps.core.model.parts import Parts, Weights, weight_name
 from steps.core.model.stacks import Stacks
-
-_MOST_LAYERS_UNROLLED = 4
-
+from steps.planner.kernel_sizes import unrolls_layers
 
 Carry = tuple[Hidden, Store]  # What passes from each part of the model to the next.
 
@@ -160,9 +158,10 @@ class Transformer:
 
         # A layer that reports to the host is not recomputed, not even in part, unless the run asks for that.
         reports_to_host = self.watch is not unwatched or (bool(traces) and traces[index].calls_the_host)
-        if not (self._unrolls or (reports_to_host and self.recompute == "none")):
+        is_unrolled = self._unrolls(contexts.place)
+        if self.recompute != "none" or not (reports_to_host or (is_unrolled and self.platform == "cpu")):
             # Unless a layer has a loop to itself, XLA would move its recomputation earlier, and keep the results.
-            needs_barrier = len(numbers) == 1 or numbers.step > 1
+            needs_barrier = is_unrolled or len(numbers) == 1 or numbers.step > 1
             call = jax.checkpoint(call, prevent_cse=needs_barrier, policy=policy_for(self.recompute))
         x, written, report, kept = call(*carry, block)
         return (x, with_written(carry[1], written, number)), report, kept
@@ -184,10 +183,9 @@ class Transformer:
         """A stock model holds no surprises, so it is not traced."""
         return self.parts.traces if self.config.has_own_block else []
 
-    @property
-    def _unrolls(self) -> bool:
-        """On a CPU, copying activations in and out of a loop's stack costs more than compiling a few layers."""
-        return self.platform == "cpu" and self.config.num_layers <= _MOST_LAYERS_UNROLLED and self.recompute == "none"
+    def _unrolls(self, place: Place) -> bool:
+        gains = place.targets is not None or self.platform == "cpu"  # A GPU gains only where values are saved.
+        return gains and unrolls_layers(self.platform, self.config.num_layers, self.recompute)
 
     def _in_blocks(self) -> AbstractContextManager[None]:
         """Make `linear` multiply in FP8 if the run asks for that. The two ends never do."""
@@ -201,7 +199,7 @@ class Transformer:
         embedding, place = self.embedding_of(weights), contexts.place
         pairs = [self.stacks.named_rows_of(group, "blocks", weights.adapter) for group in self.stacks.groups]
         carry, first = self.embed(embedding, contexts, store)
-        carry, reports = self.stacks.run(visit, carry, weights.blocks, pairs, unroll=self._unrolls)
+        carry, reports = self.stacks.run(visit, carry, weights.blocks, pairs, unroll=self._unrolls(place))
         logits, last = self.head(head := self.head_of(weights), contexts, carry)
         for end, trace in itertools.zip_longest((first, last), self._own_traces[-2:]):
             reports.append(jax.tree.map(lambda value: value[None], _report_of(end, None, trace)))
@@ -237,7 +235,7 @@ class Transformer:
     def _gather(self, weights: PyTree, params: PyTree, dtype: str) -> PyTree:
         # With unit scaling, weights stay in float32 until their matmul, so that a gradient is divided by the batch
         # before it is rounded.
-        weights = gather(weights, params, "float32" if self.config.unit_scale else dtype)
+        weights = gather(weights, params, "float32" if self.config.unit_scale else dtype, self.platform)
         if self.config.zero_centered_gains:
             weights = jax.tree.map(lambda weight, each: 1 + weight if each.role == "gain" else weight, weights, params)
         return unit_scaling.scale_weights(weights, params, self.batch_tokens) if self.config.unit_scale else weights

@@ -2,15 +2,20 @@
 
 import os
 import re
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
+from jax.extend import backend
 
 from infra import InputError
 from infra.hardware import ACCELERATORS, TPU_SLICES, Accelerator
 from steps.config.resolved_run import UpdateRule
-from steps.core.kernels.kernel_set import KernelSet
+from steps.core.kernels.kernel_set import KernelSet, why_unavailable, without_it
+from steps.core.model.parts import kernel_uses
 from steps.core.update.fitting import memory_of
 from steps.core.update.trainer import Trainer
 from steps.planner import Estimate, Hardware
@@ -18,23 +23,50 @@ from steps.planner.hardware import GIB
 
 # From NVIDIA's data sheets: compute capability, multiprocessors, and KiB of shared memory in each.
 _GPUS = {"a100": (8, 108, 164), "h100": (9, 132, 228), "h200": (9, 132, 228), "b200": (10, 148, 228)}
-# How each fused kernel is named in a compiled program.
-_NAMES_IN_PROGRAM = {"splash": "splash_mha", "megablox": "gmm", "flash": "flash_forward", "grouped": "grouped_product"}
+# How each kernel is named among the custom calls of a compiled program.
+_NAMES_IN_PROGRAM = {
+    "splash": r'tpu_custom_call".*splash_mha',
+    "megablox": r'tpu_custom_call".*gmm',
+    "flash": r"mosaic_gpu.*/flash_attention_sm",
+    "grouped": r"mosaic_gpu.*/ragged_dot_sm",
+    "float8": r"__cublas\$lt\$matmul\$f8",
+}
 
 
-def compile_step(rule: UpdateRule, estimate: Estimate, has_conversations: bool = False) -> Any:
+class CompiledStep(NamedTuple):
+    program: Any
+    missing: list[str]  # A sentence about each fused kernel that the step would use, if it could.
+
+
+def compile_step(rule: UpdateRule, estimate: Estimate, has_conversations: bool = False) -> CompiledStep:
     """Call this in a fresh process. cuDNN compiles only on a GPU, so flash attention stands in for it."""
     hardware, count = estimate.stages[0].hardware, estimate.layout.devices
     jax.config.update("jax_platforms", "cpu")
     devices = {"cpu": _cpus, "gpu": _gpus, "tpu": _tpus}[hardware.kind](hardware, count)
-    kernels = KernelSet.all_for(hardware.kind).without("cudnn")
-    return Trainer(rule, devices, estimate=estimate, kernels=kernels, has_conversations=has_conversations).compiled
+    wanted = KernelSet.all_for(hardware.kind).without("cudnn")
+    reasons = {name: reason for name in sorted(wanted.fused) if (reason := why_unavailable(name, devices[0]))}
+    uses = kernel_uses(rule.model, estimate.layout.tp, has_conversations=has_conversations) if reasons else ()
+    needed = {use.kernel(wanted, rule.precision.compute) for use in uses}
+    kernels = wanted.without(*reasons)
+    trainer = Trainer(rule, devices, estimate=estimate, kernels=kernels, has_conversations=has_conversations)
+    with posing_as(devices[0]):
+        return CompiledStep(trainer.compiled, [without_it(*each) for each in reasons.items() if each[0] in needed])
 
 
-def describe_compiled(compiled: Any) -> dict[str, Any]:
-    calls = "\n".join(re.findall(r"custom_call_target=\"(?:tpu_custom_call|\S*triton\S*)\".*", compiled.as_text()))
-    kernels = [kernel for kernel, name in _NAMES_IN_PROGRAM.items() if name in calls]
-    return {"compiled_memory_gib": memory_of(compiled) / GIB, "kernels": kernels}
+@contextmanager
+def posing_as(device: Any) -> Iterator[None]:
+    """A GPU's kernels ask JAX for this machine's device, to learn its generation and size. Answer with this one."""
+    with (
+        mock.patch.object(backend, "get_default_device", return_value=device),
+        mock.patch.object(jax, "devices", return_value=[device]),
+    ):
+        yield
+
+
+def describe_compiled(step: CompiledStep) -> dict[str, Any]:
+    text = step.program.as_text()
+    kernels = [kernel for kernel, name in _NAMES_IN_PROGRAM.items() if re.search(f'custom_call_target="{name}', text)]
+    return {"compiled_memory_gib": memory_of(step.program) / GIB, "kernels": kernels, "missing_kernels": step.missing}
 
 
 def _chip_of(hardware: Hardware) -> Accelerator:
@@ -77,8 +109,13 @@ def _gpus(hardware: Hardware, count: int) -> list[Any]:
         "block_dim_limit_z": 2**16 - 1,
     }
     fields = " ".join(f"{key}: {value}" for key, value in card.items())
-    target = f'platform_name: "CUDA" gpu_device_info {{ {fields} cuda_compute_capability {{ major: {capability} }} }}'
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"  # Tuning needs the GPU.
+    target = (
+        f'platform_name: "CUDA" device_description_str: "NVIDIA {chip.name}" runtime_version {{ major: 12 minor: 9 }} '
+        f"gpu_device_info {{ {fields} cuda_compute_capability {{ major: {capability} }} }}"
+    )
+    # Tuning needs the GPU. Without it, nothing would choose cuBLAS over XLA's own matmuls.
+    untuned = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+    os.environ["XLA_FLAGS"] = f"{untuned} {os.environ.get('XLA_FLAGS', '')}"
     return _topology("cuda", target_config=target, topology=f"1x{count // per_host}x{per_host}")
 
 

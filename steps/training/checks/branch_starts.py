@@ -55,32 +55,27 @@ def _inputs_of(run: ResolvedRun, *, from_start: bool) -> list[str]:
     return [*map(folder_of, tokens), *(each for each in models if isinstance(each, str))]
 
 
-def describe_replay(run: ResolvedRun, estimate: Estimate) -> dict[str, Any] | None:
+def describe_replay(run: ResolvedRun, estimate: Estimate | None) -> dict[str, Any] | None:
     """A parent that is still to reach the step will keep it, if the branch waits for that parent."""
     if not (branch := run.start.branch) or not run.parent or not needs_replay(run):
         return None
     is_passed = read_result(branch.run) or max(kept_checkpoints(branch.run), default=0) > branch.step
     if branch.waits and not is_passed:
         return None
-    rule, plan = run.parent.update, estimate.as_json()
+    rule = run.parent.update
     known = max([last_known_step(run), *kept_checkpoints(f"{run.folder}/{REPLAY}")])
     flops = rule.length.spent_by(branch.step, rule.model)[1] - rule.length.spent_by(known, rule.model)[1]
     if not flops:
         return None
-    own = run.update.length
+    summary = f"its parent has no checkpoint there, so it first repeats the steps {known + 1:,} to {branch.step:,}"
+    found = {"steps": branch.step - known, "flops": flops, "summary": f"{summary}: {format_flops(flops)} FLOPs"}
+    if estimate is None:
+        return found
+    own, plan = run.update.length, estimate.as_json()
     share = flops / own.flops_for(own.batch_tokens * max(own.own_steps, 1), run.update.model)
     seconds, hours = share * plan["run_seconds"], share * plan["device_hours"]
-    summary = (
-        f"its parent has no checkpoint there, so it first repeats the steps {known + 1:,} to {branch.step:,}: "
-        f"{format_flops(flops)} FLOPs, {format_seconds(seconds)}, {format_hours(hours)} device-hours"
-    )
-    return {
-        "steps": branch.step - known,
-        "flops": flops,
-        "run_seconds": seconds,
-        "device_hours": hours,
-        "summary": summary,
-    }
+    summary = f"{found['summary']}, {format_seconds(seconds)}, {format_hours(hours)} device-hours"
+    return found | {"run_seconds": seconds, "device_hours": hours, "summary": summary}
 
 
 def suggest_branch(earlier: RunResult, optimizer: OptimizerConfig, steps: int) -> str:

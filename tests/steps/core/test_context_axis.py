@@ -66,7 +66,12 @@ class MixingModel(ModelConfig):
 
 @pytest.mark.parametrize(
     ("how", "problem"),
-    [slow("whole rows", None), ("sum", "other results"), slow("observed", "other results"), slow("fixed length", "fail")],
+    [
+        slow("whole rows", None),
+        ("sum", "other results"),
+        slow("observed", "other results"),
+        slow("fixed length", "fail"),
+    ],
 )
 def test_a_block_that_mixes_tokens_must_ask_for_whole_rows(how, problem):
     trainer, _ = trainer_on(4, MixingModel(**vars(replace(DENSE, num_layers=1)), how=how))

@@ -1,4 +1,4 @@
-"""Full-size steps lower for accelerators, which takes none of their compilers."""
+"""Full-size steps lower for TPUs, which does not take their compiler."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from benchmarks.compiled import planned
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.update.trainer import Trainer
 
-KERNELS = {"tpu": ("splash_mha_fwd", "splash_mha_dkv", "@gmm", "@tgmm"), "gpu": ("flash_forward", "grouped_outer")}
+KERNELS = "splash_mha_fwd", "splash_mha_dkv", "@gmm", "@tgmm"
 
 
 @pytest.fixture(autouse=True)
@@ -20,17 +20,16 @@ def strict_ranks():
 
 def lowered(case, hardware):
     rule, estimate = planned(case, hardware)
-    kind, devices = estimate.tightest.hardware.kind, jax.devices("cpu")[: estimate.layout.devices]
-    trainer = Trainer(rule, devices, estimate=estimate, kernels=KernelSet.all_for(kind))
-    text = trainer.traced().lower(lowering_platforms=("cuda" if kind == "gpu" else kind,)).as_text()
-    assert [name for name in KERNELS[kind] if name not in text] == []
+    devices = jax.devices("cpu")[: estimate.layout.devices]
+    trainer = Trainer(rule, devices, estimate=estimate, kernels=KernelSet.all_for("tpu"))
+    text = trainer.traced().lower(lowering_platforms=("tpu",)).as_text()
+    assert [name for name in KERNELS if name not in text] == []
     return text
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hardware", ["v5p", "h100"])
-def test_the_main_job_has_no_buffer_of_tokens_by_vocabulary_or_sequence_squared(hardware):
-    sizes = re.findall(r"tensor<(\d+(?:x\d+)*)x[a-z]", lowered("exp4021", hardware))
+def test_the_main_job_has_no_buffer_of_tokens_by_vocabulary_or_sequence_squared():
+    sizes = re.findall(r"tensor<(\d+(?:x\d+)*)x[a-z]", lowered("exp4021", "v5p"))
     shapes, seq, vocab = {tuple(map(int, dims.split("x"))) for dims in sizes}, 4096, 128256
     assert max(math.prod(shape) // vocab for shape in shapes if vocab in shape) < seq
     assert not [shape for shape in shapes if shape.count(seq) > 1]
@@ -38,4 +37,4 @@ def test_the_main_job_has_no_buffer_of_tokens_by_vocabulary_or_sequence_squared(
 
 @pytest.mark.slow
 def test_latent_attention_and_many_experts_lower_for_a_tpu():
-    assert "ragged_dot" not in lowered("deepseek", "v6e")
+    assert "ragged_dot" not in lowered("deepseek-context", "v6e")

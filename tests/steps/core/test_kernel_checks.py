@@ -1,5 +1,6 @@
 """A fused kernel is used only if it gives the portable path's results on the device at hand."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 
 from steps import MeshConfig, RelativePositions
-from steps.core.kernels import flash
-from steps.core.kernels.checks import checked_kernels
+from steps.core.blocks.unit_scaling import scaled
+from steps.core.kernels import attention
+from steps.core.kernels.checks import AttentionUse, checked_kernels
 from steps.core.kernels.kernel_set import KernelSet
 from steps.core.model.parts import kernel_uses
 from steps.core.update.trainer import Trainer
@@ -25,14 +27,11 @@ def strict_ranks():
     """Splash's own code promotes ranks."""
 
 
-def interpreted(platform):
-    return KernelSet.all_for(platform)._replace(interpret=True)
-
-
-def test_kernels_that_cannot_run_are_left_out_with_a_warning(capsys):
+def test_kernels_that_cannot_run_are_left_out_and_a_warning_says_what_is_lost(capsys):
     assert checked_kernels(kernel_uses(MOE), "bfloat16", jax.devices("cpu"), KernelSet.all_for("gpu")).fused == set()
     warnings = capsys.readouterr().out
-    assert "the kernel flash cannot run here" in warnings and "the kernel grouped cannot run here" in warnings
+    assert re.search("the kernel flash (cannot run here|needs the extra cuda on Python 3.12).*block by block", warnings)
+    assert re.search("the kernel grouped needs a Hopper GPU.*one after another", warnings)
 
 
 def test_the_checks_are_of_what_the_blocks_really_ask_for():
@@ -47,21 +46,20 @@ def test_the_checks_are_of_what_the_blocks_really_ask_for():
 
 @pytest.mark.parametrize("fault", [1.1, np.nan])
 def test_a_kernel_with_a_wrong_gradient_is_left_out(monkeypatch, capsys, fault):
-    def wrong_gradient(settings, *refs):
-        right(settings, *refs)
-        refs[-1][...] = refs[-1][...] * fault
+    def faulty(query, key, value, segments, **_):
+        return attention.blockwise_attention(scaled(query, 1.0, fault), key, value, segments, 128)
 
-    right = flash.flash_query_gradient
-    monkeypatch.setattr(flash, "flash_query_gradient", wrong_gradient)
-    assert checked_kernels(kernel_uses(DENSE), "float32", jax.devices("cpu"), interpreted("gpu")).fused == set()
-    assert "the kernel flash differs from the portable path" in capsys.readouterr().out
+    monkeypatch.setattr(attention, "splash_attention", faulty)
+    uses = [AttentionUse(128, 1, 8, 8, has_documents=True, window=None)]
+    assert checked_kernels(uses, "float32", jax.devices("cpu"), KernelSet.all_for("tpu")).fused == set()
+    assert "the kernel splash differs from the portable path" in capsys.readouterr().out
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("platform", "names"), [("gpu", {"flash", "grouped"}), ("tpu", {"splash", "megablox"})])
-def test_sound_kernels_pass_in_bfloat16_and_train_as_the_portable_ones(platform, names):
-    kernels = checked_kernels(kernel_uses(WINDOWED), "bfloat16", jax.devices("cpu"), interpreted(platform))
-    assert kernels.fused == names
+def test_a_tpus_kernels_pass_in_bfloat16_and_train_as_the_portable_ones():
+    interpreted = KernelSet.all_for("tpu")._replace(interpret=True)
+    kernels = checked_kernels(kernel_uses(WINDOWED), "bfloat16", jax.devices("cpu"), interpreted)
+    assert kernels.fused == {"splash", "megablox"}
 
     def gradients(kernels, devices, **settings):
         config = tiny_config(WINDOWED, batch_size=4, trainer=settings)

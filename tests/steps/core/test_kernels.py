@@ -16,11 +16,10 @@ from steps.core.kernels.cross_entropy import LossSettings, token_losses, weighte
 from steps.core.kernels.delta_rule import delta_rule
 from steps.core.kernels.experts.dispatch import apply_experts
 from steps.core.kernels.experts.exchange import exchange_with_experts
-from steps.core.kernels.flash import flash_attention
 from steps.core.kernels.kernel_set import KernelSet
 from tests.support import reference
 from tests.support.project import slow
-from tests.support.reference import assert_close
+from tests.support.reference import assert_close, normals, with_gradients
 from tests.support.skips import NO_GPU
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -28,24 +27,8 @@ EXPERT_KERNELS = {
     "tiles": KernelSet("cpu"),
     "large tiles": KernelSet("gpu"),
     "ragged_dot": KernelSet("tpu"),
-    "grouped": KernelSet.all_for("gpu")._replace(interpret=not ON_GPU),
     "megablox": KernelSet.all_for("tpu")._replace(interpret=True),
 }
-
-
-def normals(*shapes):
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, np.float32) for shape in shapes]
-
-
-def with_gradients(function, *inputs):
-    @jax.jit
-    @jax.default_matmul_precision("highest")
-    def run(*inputs):
-        out, pull = jax.vjp(function, *inputs)
-        return out, pull(jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape))
-
-    return run(*inputs)
 
 
 def attention_inputs(seq, heads, kv, dim, boundaries):
@@ -100,36 +83,13 @@ def test_cudnn_attention():
     assert_close(found, with_gradients(partial(reference.attention, segments=segments), *inputs), 5e-2)
 
 
-@pytest.mark.parametrize(
-    ("seq", "kv", "dim", "out", "window", "boundaries"),
-    [(256, 4, 16, 16, None, 0), (200, 2, 24, 8, None, 0.02), (300, 1, 16, 16, 70, 0.005), (5, 2, 8, 8, 2, 0.3)],
-)
-def test_flash_attention_in_pallas_interpreter(seq, kv, dim, out, window, boundaries):
-    (query, key, value), segments = attention_inputs(seq, 4, kv, dim, boundaries)
-    found, expected = (
-        with_gradients(partial(kernel, segments=segments, window=window), query, key, value[..., :out])
-        for kernel in (partial(flash_attention, interpret=not ON_GPU), reference.attention)
-    )
-    assert_close(found, expected)
-
-
-def test_flash_attention_never_reads_the_blocks_of_other_documents():
-    (query, key, value), _ = attention_inputs(192, 2, 1, 16, 0)
-    for x in (query, key, value):
-        x[:, 64:128] = np.nan
-    flash = partial(flash_attention, segments=np.tile(np.arange(192) // 64, (2, 1)), interpret=not ON_GPU)
-    for result in jax.tree.leaves(with_gradients(flash, query, key, value)):
-        assert np.isfinite(result[:, :64]).all() and np.isfinite(result[:, 128:]).all()
-
-
 CAPPED = {
     "blockwise": partial(blockwise_attention, block=32),
-    "flash": partial(flash_attention, interpret=not ON_GPU),
     "splash": partial(splash_attention, interpret=True),
 }
 
 
-@pytest.mark.parametrize("name", ["blockwise", slow("flash"), slow("splash")])
+@pytest.mark.parametrize("name", ["blockwise", slow("splash")])
 def test_a_cap_on_the_scores(name):
     inputs, segments = attention_inputs(128, 2, 1, 16, 0.02)
     with jax.numpy_rank_promotion("allow"):
@@ -199,9 +159,8 @@ def test_the_exchange_drops_no_token_however_many_rounds_it_takes():
         assert_close(tuned(chosen), plain(chosen))
 
 
-@pytest.mark.parametrize("name", ["tiles", "grouped"])
-def test_experts_without_a_gate(name):
-    inputs, kernels = normals((50, 128), (50, 2), (4, 128, 128), (4, 128, 128)), EXPERT_KERNELS[name]
+def test_experts_without_a_gate():
+    inputs, kernels = normals((50, 128), (50, 2), (4, 128, 128), (4, 128, 128)), KernelSet("cpu")
     chosen = np.argsort(np.random.default_rng(0).random((50, 4)))[:, :2]
 
     def plain(x, weights, up, down):

@@ -50,7 +50,7 @@ def apply_experts(
 
 
 def expert_kernel(kernels: KernelSet, dtype: Any) -> str:
-    if "grouped" in kernels.fused:
+    if "grouped" in kernels.fused and dtype != jnp.float32:
         return "grouped"
     if "megablox" in kernels.fused and dtype != jnp.float16:
         return "megablox"

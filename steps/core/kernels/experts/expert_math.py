@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from steps.config.model.checks import GATED_ACTIVATIONS
 from steps.core.kernels.activations import ACTIVATIONS
 
-Experts = tuple[Array, ...]  # The one or two matrices into the activation, and the one out of it.
+# The one or two matrices into the activation, and the one out of it. Two may also lie side by side in one.
+Experts = tuple[Array, ...]
 Rows = Float[Array, "rows embed"]
 PerRow = Float[Array, "rows 1"]
 
@@ -42,4 +44,6 @@ def backward(
 
 
 def _hidden(activation: str, weights: PerRow, *wide: Array) -> Array:
+    if activation in GATED_ACTIVATIONS and len(wide) == 1:
+        wide = tuple(jnp.split(wide[0], 2, axis=-1))
     return (ACTIVATIONS[activation](*wide) * weights).astype(wide[0].dtype)

@@ -1,4 +1,4 @@
-"""Run all experts at once, with grouped matrix products: ours on a GPU, and Megablox or XLA's on a TPU."""
+"""Run all experts at once, with grouped matrix products: Mosaic's on a GPU, and Megablox or XLA's on a TPU."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -42,15 +42,14 @@ class Groups(NamedTuple):
                 lambda rows, matrices: lax.ragged_dot(rows, matrices.mT, lengths),
                 lambda left, right: lax.ragged_dot_general(left, right, lengths, _OVER_ROWS),
             )
-        return (_megablox if self.kernel == "megablox" else _grouped)(lengths, self.interpret)
+        return _megablox(lengths, self.interpret) if self.kernel == "megablox" else _grouped(lengths)
 
 
-def _grouped(lengths: Array, interpret: bool) -> Products:
+def _grouped(lengths: Array) -> Products:
     from steps.core.kernels.experts.grouped_gpu import multiply, summed_outers
 
-    times = partial(multiply, lengths=lengths, interpret=interpret)
-    outers = partial(summed_outers, lengths=lengths, interpret=interpret)
-    return Products(partial(times, transposed=False), partial(times, transposed=True), outers)
+    times = partial(multiply, lengths=lengths)
+    return Products(times, lambda rows, matrices: times(rows, matrices.mT), partial(summed_outers, lengths=lengths))
 
 
 def _megablox(lengths: Array, interpret: bool) -> Products:

@@ -37,23 +37,28 @@ class Tiles(NamedTuple):
 
     def forward(self, lengths: Array, activation: str, experts: Experts, rows: Array, weights: Array) -> Any:
         def one_expert(buffers: tuple[Array, ...], inputs: tuple[Array, Array, Experts]) -> Any:
+            matrices = _side_by_side(inputs[2])
+
             def visit(start: Array, size: int, buffers: tuple[Array, ...]) -> tuple[Array, ...]:
-                found = expert_math.forward(_PLAIN, activation, inputs[2], *_slices(start, size, rows, weights))
+                found = expert_math.forward(_PLAIN, activation, matrices, *_slices(start, size, rows, weights))
                 return _with_slices(start, buffers, found)
 
             return self._each_tile(*inputs[:2], visit, buffers), None
 
-        wide = (jnp.zeros((len(rows), matrix.shape[-1]), rows.dtype) for matrix in experts[:-1])
-        return lax.scan(one_expert, (jnp.zeros_like(rows), *wide), (jnp.cumsum(lengths) - lengths, lengths, experts))[0]
+        wide = jnp.zeros((len(rows), sum(matrix.shape[-1] for matrix in experts[:-1])), rows.dtype)
+        return lax.scan(one_expert, (jnp.zeros_like(rows), wide), (jnp.cumsum(lengths) - lengths, lengths, experts))[0]
 
     def backward(self, lengths: Array, activation: str, experts: Experts, *by_row: Array) -> Any:
         def one_expert(buffers: tuple[Array, ...], inputs: tuple[Array, Array, Experts]) -> Any:
+            matrices = _side_by_side(inputs[2])
+
             def visit(start: Array, size: int, sums: Any) -> Any:
-                *found, terms = expert_math.backward(_PLAIN, activation, inputs[2], *_slices(start, size, *by_row))
+                *found, terms = expert_math.backward(_PLAIN, activation, matrices, *_slices(start, size, *by_row))
                 return _with_slices(start, sums[0], found), tuple(map(jnp.add, sums[1], terms))
 
-            zeros = tuple(jnp.zeros(matrix.shape, jnp.float32) for matrix in inputs[2])
-            buffers, totals = self._each_tile(*inputs[:2], visit, (buffers, zeros))
+            zeros = tuple(jnp.zeros(matrix.shape, jnp.float32) for matrix in matrices)
+            buffers, (d_wide, d_down) = self._each_tile(*inputs[:2], visit, (buffers, zeros))
+            totals = *jnp.split(d_wide, len(experts) - 1, axis=1), d_down
             return buffers, tuple(total.astype(experts[0].dtype) for total in totals)
 
         empty = tuple(map(jnp.zeros_like, by_row[:2]))
@@ -70,6 +75,11 @@ class Tiles(NamedTuple):
                 first, last, lambda tile, state, size=size: visit(start + tile * largest, size, state), state
             )
         return state
+
+
+def _side_by_side(matrices: Experts) -> Experts:
+    """Join an expert's gate and up matrices. One wide product keeps more cores busy than two narrow ones."""
+    return jnp.concatenate(matrices[:-1], axis=1), matrices[-1]
 
 
 def _slices(start: Array, size: int, *arrays: Array) -> list[Array]:

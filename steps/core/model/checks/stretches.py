@@ -25,9 +25,7 @@ def check_stretches(trained: ShardedModel, step: int) -> None:
         return
     name, mesh = type(trained.config).__name__, f"mesh.context={trained.shape.context}"
     if not (noisy := model_to_try(trained.with_whole_rows(), step, trained.shape.context)):
-        raise InputError(
-            f"{name} cannot be checked for {mesh}, as noisy weights give no finite loss; drop that axis"
-        )
+        raise InputError(f"{name} cannot be checked for {mesh}, as noisy weights give no finite loss; drop that axis")
     split = with_noise(trained.in_float32(noisy.model.micro_batch_size * trained.shape.context), noisy.signed, step)
     of_whole, of_split = _Results(noisy.model), _Results(split)
 
