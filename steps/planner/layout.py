@@ -40,7 +40,7 @@ class Job(IdentityConfig):
     def of_frozen(self) -> "Job":
         """The job of training the frozen model, from whose costs those of its forward pass are taken."""
         assert self.frozen
-        return replace(self, shape=self.frozen, frozen=None, adapter_weights=0, has_objective=False)
+        return replace(self, shape=self.frozen, frozen=None, adapter_weights=0, has_objective=False, has_float8=False)
 
     @property
     def flops_per_token(self) -> int:

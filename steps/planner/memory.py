@@ -174,6 +174,8 @@ def _jax_backward(job: Job, layout: Layout, routed: bool, width: int) -> float:
     dense, experts, rows = _jax_wide_elements(job, layout, routed)
     inputs = 1 + job.shape.gated  # The activation's inputs. The experts' gradients take their place.
     widest = max((2 * inputs + 1) * dense, (inputs + 1) * experts + 2 * rows)
+    if routed and layout.ep > 1:  # The tokens that arrive and their two gradients, and the sums of further rounds.
+        widest += 3 * exchanged(job, layout)[0] * job.shape.hidden + 2 * layer_weights(job, layout, routed).experts
     return width * (_jax_narrow_elements(job, layout, saves_operands=True) + widest)
 
 

@@ -117,9 +117,7 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
         warnings.append("it has diverged, or has skipped too many steps to count as trained")
     unknown = why_no_estimate(run.resources)
     estimate = None if unknown else _planned_layout(run)
-    if estimate and (over := -estimate.tightest.free_bytes) > 0:
-        hardware = estimate.tightest.hardware
-        warnings.append(f"it is not expected to fit on {hardware.name}, by {over / GIB:.1f} GiB a device; ask for more")
+    warnings += _hardware_warnings(estimate) if estimate else ()
     figures = vars(run.update.size)
     work = {
         "training": figures | {"tokens": figures["tokens"] - padding},

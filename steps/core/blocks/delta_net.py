@@ -11,7 +11,7 @@ from jaxtyping import Array
 from steps.config.model.settings import ModelConfig
 from steps.core.axes import param, sum_over
 from steps.core.blocks.context import Context
-from steps.core.blocks.primitives import Hidden, add_bias, linear, rms_norm
+from steps.core.blocks.primitives import Hidden, add_bias, float8_mode, linear, rms_norm
 from steps.core.blocks.self_attention import Heads
 from steps.core.kernels.delta_rule import delta_rule
 from steps.core.mesh.split_rows import by_heads, whole_rows
@@ -74,8 +74,9 @@ class GatedDeltaNet(eqx.Module):
         query = _unit_length(to_heads(self.query, self.query_conv, key_size)) * key_size**-0.5
         key = _unit_length(to_heads(self.key, self.key_conv, key_size))
         value = to_heads(self.value, self.value_conv, value_size)
-        strength = jax.nn.sigmoid(linear(x, self.strength).astype(jnp.float32))
-        duration = jax.nn.softplus(add_bias(linear(x, self.decay).astype(jnp.float32), self.decay_bias))
+        with float8_mode(None):  # These two are small, and their errors would add up along the sequence.
+            strength = jax.nn.sigmoid(linear(x, self.strength).astype(jnp.float32))
+            duration = jax.nn.softplus(add_bias(linear(x, self.decay).astype(jnp.float32), self.decay_bias))
         log_decay = -jnp.exp(self.log_rate)[None, None] * duration
 
         def recur(query: Array, *others: Array) -> Array:

@@ -89,7 +89,9 @@ class Moe(eqx.Module):
             )
         if self.balance_bias is not None:
             self._observe_load(chosen, context)
-        y = self._routed(as_rows(x), as_rows(chosen), as_rows(weights), context).reshape(x.shape)
+        # Padding would all go to the same experts, and overfill their buffers.
+        sent = jnp.where(counted.shares[..., None] > 0, chosen, -1) if counted else chosen
+        y = self._routed(as_rows(x), as_rows(sent), as_rows(weights), context).reshape(x.shape)
         if self.shared:
             shared = self.shared.partial(x)
             y += self._gated(shared, x) if config.shared_expert_gate else shared

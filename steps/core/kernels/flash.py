@@ -19,7 +19,8 @@ from tokamax._src.ops.attention.pallas_mosaic_gpu import PallasMosaicGpuFlashAtt
 from steps.core.kernels.flash_gradients import HEAD_MULTIPLE, LARGEST_HEAD, TILE, Softmax, flash_gradients
 from steps.core.kernels.saving import as_operand
 
-_KERNEL = PallasMosaicGpuFlashAttention()
+# By default it subtracts no maximum from capped scores, whose exponentials then overflow in float16.
+_KERNEL = PallasMosaicGpuFlashAttention(use_stable_softmax=True)
 
 
 def flash_attention(
@@ -32,10 +33,11 @@ def flash_attention(
     cap: float | None = None,
 ) -> Float[Array, "batch seq heads out"]:
     # tokamax would read past the end of the mask in a tile that is not whole.
-    seq, rows = query.shape[1], [(0, 0), (0, -query.shape[1] % TILE)]
-    inputs = (jnp.pad(x, [*rows, (0, 0), (0, -x.shape[3] % HEAD_MULTIPLE)]) for x in (query, key, value))
+    seq = query.shape[1]
+    padding = [(0, 0), (0, -seq % TILE)]
+    inputs = (jnp.pad(x, [*padding, (0, 0), (0, -x.shape[3] % HEAD_MULTIPLE)]) for x in (query, key, value))
     softmax = Softmax(query.shape[3] ** -0.5, cap and float(cap))
-    out = _attend(softmax, *inputs, *reach_of(jnp.pad(segments, rows, mode="edge"), window))
+    out = _attend(softmax, *inputs, *reach_of(jnp.pad(segments, padding, mode="edge"), window))
     return out[:, :seq, :, : value.shape[3]]
 
 

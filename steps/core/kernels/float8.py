@@ -67,8 +67,8 @@ def _scale(largest: Array, dtype: Any) -> Array:
 
 def _rounded(x: Array, scale: Array, dtype: Any) -> Array:
     """Values beyond the range saturate. Gradients overflow instead, so that a dynamic loss scale is lowered."""
-    limit = float(jnp.finfo(dtype).max) if dtype == _VALUES else None
-    return jnp.clip(x.astype(jnp.float32) * (1 / scale), limit and -limit, limit).astype(dtype)
+    scaled, limit = x.astype(jnp.float32) * (1 / scale), float(jnp.finfo(dtype).max)
+    return (jnp.clip(scaled, -limit, limit) if dtype == _VALUES else scaled).astype(dtype)
 
 
 def _product(left: Array, right: Array, scale: Array, dtype: Any) -> Array:

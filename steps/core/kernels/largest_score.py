@@ -20,6 +20,9 @@ def largest_score(
     cap: float | None = None,
 ) -> Float[Array, ""]:
     """Return the largest score of the queries that are counted. With none, it costs nothing, and is minus infinity."""
+    # The masks are the same in each layer. Unless they seem to depend on the queries, JAX would compute them all
+    # before the loop over the layers, and keep them.
+    query, segments, is_counted = lax.optimization_barrier((query, segments, is_counted))
     batch, seq, _, dim = query.shape
     block, reach = min(max(seq // 16, _SMALLEST_BLOCK), _LARGEST_BLOCK, seq), window or seq
     starts = np.minimum(np.arange(0, seq, block), seq - block)  # The last block may overlap the one before.

@@ -38,6 +38,8 @@ def start_jax(
     if wanted == "cpu":
         keep_freed_memory()
     use_most_gpu_memory()
+    if resources.gpu_count > 1:  # NVIDIA's remedy for hangs when one process drives several GPUs.
+        os.environ.setdefault("NCCL_LAUNCH_MODE", "GROUP")
     if compile_cache and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         use_compile_cache(compile_cache)
     if hosts > 1:

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-_OPTIONS: dict[str, dict[str, bool | int]] = {
+_OPTIONS: dict[str, dict[str, bool | str]] = {
     # These are the ones that MaxText sets for its published runs.
     "tpu": {
-        "xla_enable_async_all_gather": True,
+        "xla_enable_async_all_gather": "true",  # This one is an enum.
         "xla_tpu_data_parallel_opt_different_sized_ops": True,
         "xla_tpu_enable_async_collective_fusion": True,
         "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
@@ -23,7 +23,7 @@ _OPTIONS: dict[str, dict[str, bool | int]] = {
 
 
 @functools.cache
-def overlap_options(mesh: Mesh) -> dict[str, bool | int]:
+def overlap_options(mesh: Mesh) -> dict[str, bool | str]:
     """Leave out the options that the user has set in the environment, and all of them if the compiler refuses one."""
     given = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
     names = {flag.lstrip("-").partition("=")[0].removeprefix("no") for flag in given.split()}

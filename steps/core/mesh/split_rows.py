@@ -26,7 +26,9 @@ def whole_rows(x: Array) -> Array:
 def own_tokens(x: Array) -> Array:
     if stretches() == 1:
         return x
-    length = x.shape[1] // stretches()
+    length, rest = divmod(x.shape[1], stretches())
+    if rest:
+        raise InputError(f"own_tokens takes whole rows, and {x.shape[1]} tokens do not divide into {stretches()}")
     return lax.dynamic_slice_in_dim(x, lax.axis_index("context") * length, length, axis=1)
 
 

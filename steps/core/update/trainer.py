@@ -238,7 +238,10 @@ class Trainer:
         if not frozen.is_initial:
             uses = kernel_uses(frozen.model, self.estimate.layout.tp, has_conversations=own.has_conversations)
             kernels = checked_kernels(uses, own.precision.compute, devices) if is_checked else own.kernels
-            transformer = replace(transformer, config=frozen.model, kernels=kernels)
+            # A teacher's logits are the targets, so they avoid FP8. A reference must round as the trained model does.
+            is_teacher = kind_read_by(self.rule.objective) == "text"
+            precision = own.precision._replace(matmul=own.precision.compute) if is_teacher else own.precision
+            transformer = replace(transformer, config=frozen.model, kernels=kernels, precision=precision)
         return self.model.beside(transformer, self.rule.layout.mesh.vocab_multiple or 1)
 
     def _step(

@@ -155,7 +155,14 @@ def test_the_exchange_drops_no_token_however_many_rounds_it_takes():
     plain = jax.jit(lambda chosen: with_gradients(lambda x, w, *e: reference.experts(x, chosen, w, e), *inputs))
     even, skewed = (np.argsort(rng.random((tokens, 12)) * np.geomspace(1, most, 12))[:, :3] for most in (1, 30))
     one_sender = np.where(np.arange(tokens)[:, None] < 300, np.array([[7, 6, 8]]), even)
-    for chosen in (even, skewed, one_sender, np.tile([5, 3, 4], (tokens, 1))):  # The last two take three rounds.
+    padded = np.where(np.arange(tokens)[:, None] % 3, -1, skewed)
+    for chosen in (
+        even,
+        skewed,
+        padded,
+        one_sender,
+        np.tile([5, 3, 4], (tokens, 1)),
+    ):  # The last two take three rounds.
         assert_close(tuned(chosen), plain(chosen))
 
 

@@ -71,6 +71,13 @@ def test_attention(seq, kv, dim, out, starts, window, cap):
     assert_agree(partial(attention, kernels=KERNELS, **settings), partial(reference.attention, **settings), *inputs)
 
 
+def test_large_capped_scores_do_not_overflow_in_float16():
+    query, key, value = (jnp.asarray(each, jnp.float16) for each in normals(*[(1, 128, 1, 64)] * 3))
+    settings = {"segments": np.zeros((1, 128), np.int32), "cap": 50.0}
+    expected = reference.attention(*(each.astype(jnp.float32) for each in (8 * query, key, value)), **settings)
+    assert_close(attention(8 * query, key, value, kernels=KERNELS, **settings), expected, 0.01)
+
+
 def test_the_backward_pass_never_reads_the_tiles_of_other_documents():
     from steps.core.kernels.flash import reach_of
     from steps.core.kernels.flash_gradients import Softmax, flash_gradients

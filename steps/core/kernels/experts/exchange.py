@@ -42,7 +42,7 @@ def exchange_with_experts(
     kernels: KernelSet,
     activation: str = "swiglu",
 ) -> Float[Array, "tokens embed"]:
-    """Return the weighted sum of the chosen experts' outputs. `experts` are those of this device."""
+    """Return the weighted sum of the chosen experts' outputs. `experts` are this device's, and -1 chooses none."""
     if (peers := lax.axis_size("expert")) == 1:
         return apply_experts(x, chosen, weights, experts, kernels, activation)
     settings, peer = _Settings(exchange_quota(chosen.size, peers), kernels, activation), chosen // len(experts[0])

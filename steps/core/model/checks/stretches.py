@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
@@ -46,18 +47,23 @@ def check_stretches(trained: ShardedModel, step: int) -> None:
 
 
 class _Results:
-    """Gives a batch's scores, and all that a training step reports of it."""
+    """Gives a batch's scores, all that a training step reports of it, and the norms of its gradients."""
 
     def __init__(self, model: ShardedModel) -> None:
         self._model = model
         train = partial(loss_and_gradients, model.transformer, z_loss_weight=0, micro_batch_size=model.micro_batch_size)
 
         def report(weights: Any, batch: Batch, step: Any) -> Any:
-            return train(weights, batch, np.float32(1), jax.random.key(0), None, step)[0]
+            return train(weights, batch, np.float32(1), jax.random.key(0), None, step)
 
-        self._report = model.jit(
-            model.on_devices(report, [model.batch_sharding.spec, PartitionSpec()], PartitionSpec())
-        )
+        whole, trained_specs = PartitionSpec(), model.weight_specs.adapter or model.weight_specs
+        on_devices = model.on_devices(report, [model.batch_sharding.spec, whole], (whole, trained_specs))
+
+        def summarise(*arguments: Any) -> Any:
+            losses, gradients = on_devices(*arguments)
+            return losses, jnp.stack([jnp.linalg.norm(each) for each in jax.tree.leaves(gradients)])
+
+        self._report = model.jit(summarise, out_shardings=model.replicated)
 
     def __call__(self, batch: Batch) -> list[np.ndarray]:
         reported = self._report(self._model.weights, placed(self._model, batch), self._model.step)
