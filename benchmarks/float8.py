@@ -6,6 +6,7 @@
 import argparse
 import statistics
 import tempfile
+from typing import Any
 
 from executor import run_steps
 from experiments.exp4021 import LOCAL
@@ -13,9 +14,12 @@ from infra.table import columns
 from steps import load_runs, train_step, with_changes
 
 PRECISIONS = {"bfloat16": "compute=bfloat16", "FP8": "compute=bfloat16,matmul=float8"}
-DENSE = {"model.num_experts": 0, "model.shared_expert_intermediate_dim": 0, "steps": 500}
+DENSE: dict[str, Any] = {"model.num_experts": 0, "model.shared_expert_intermediate_dim": 0, "steps": 500}
 UNIT = {"model.unit_scale": True, "model.residual_alpha": "mean", "optimizer.max_grad_norm": None}
-MODELS = {"scaled": DENSE, "unit": DENSE | UNIT | {"optimizer.learning_rate": 0.05, "optimizer.weight_decay": 0.0}}
+MODELS: dict[str, dict[str, Any]] = {
+    "scaled": DENSE,
+    "unit": DENSE | UNIT | {"optimizer.learning_rate": 0.05, "optimizer.weight_decay": 0.0},
+}
 
 
 def main(prefix: str, seeds: int) -> None:

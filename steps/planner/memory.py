@@ -173,7 +173,8 @@ def _jax_backward(job: Job, layout: Layout, routed: bool, width: int) -> float:
     """Return the bytes that one layer's backward pass works on. Its peak is in the dense part or in the experts."""
     dense, experts, rows = _jax_wide_elements(job, layout, routed)
     inputs = 1 + job.shape.gated  # The activation's inputs. The experts' gradients take their place.
-    widest = max((2 * inputs + 1) * dense, (inputs + 1) * experts + 2 * rows)
+    recomputed = inputs * (dense + experts) * (layout.recompute == "full")
+    widest = max((2 * inputs + 1) * dense, (inputs + 1) * experts + 2 * rows + routed * recomputed)
     if routed and layout.ep > 1:  # The tokens that arrive and their two gradients, and the sums of further rounds.
         widest += 3 * exchanged(job, layout)[0] * job.shape.hidden + 2 * layer_weights(job, layout, routed).experts
     return width * (_jax_narrow_elements(job, layout, saves_operands=True) + widest)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from executor import ExecutorStep, Hooks, InputError, InputName
@@ -138,6 +138,14 @@ def describe_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:
     if replay and estimate:
         work["estimate"] |= {name: work["estimate"][name] + replay[name] for name in ("run_seconds", "device_hours")}
     return work
+
+
+def _hardware_warnings(estimate: Estimate) -> Iterator[str]:
+    hardware = estimate.tightest.hardware
+    if (over := -estimate.tightest.free_bytes) > 0:
+        yield f"it is not expected to fit on {hardware.name}, by {over / GIB:.1f} GiB a device; ask for more"
+    if estimate.job.has_float8 and hardware.kind != "cpu" and not hardware.multiplies_float8:
+        yield f"{hardware.name} has no FP8 units, so matmul=float8 only slows it down"
 
 
 def compile_work(run: ResolvedRun, declared: DeclaredInputs) -> dict[str, Any]:

@@ -27,6 +27,7 @@ _SQUARE = _HALF, _HALF
 _LOG2_E = math.log2(math.e)
 _SWIZZLED = plgpu.TilingTransform((8, HEAD_MULTIPLE)), plgpu.SwizzleTransform(128)
 _MATRIX = plgpu.Layout.WGMMA
+_load: Any = plgpu.load  # Types are checked with an older JAX, in which this has other arguments.
 
 
 class Softmax(NamedTuple):
@@ -168,11 +169,11 @@ def _store(results: list[tuple[Array, Any, Any]]) -> None:
 
 
 def _by_row(ref: Any) -> Array:
-    return plgpu.load(ref, layout=_MATRIX.reduce(1), optimized=False)
+    return _load(ref, layout=_MATRIX.reduce(1), optimized=False)
 
 
 def _by_column(ref: Any) -> Array:
-    return _spread(plgpu.load(ref, layout=_MATRIX.reduce(0)), 1)
+    return _spread(_load(ref, layout=_MATRIX.reduce(0)), 1)
 
 
 def _spread(values: Array, axis: int) -> Array:

@@ -54,7 +54,7 @@ class _Results:
         train = partial(loss_and_gradients, model.transformer, z_loss_weight=0, micro_batch_size=model.micro_batch_size)
 
         def report(weights: Any, batch: Batch, step: Any) -> Any:
-            return train(weights, batch, np.float32(1), jax.random.key(0), None, step)
+            return train(weights, batch, jnp.float32(1), jax.random.key(0), None, step)
 
         whole, trained_specs = PartitionSpec(), model.weight_specs.adapter or model.weight_specs
         on_devices = model.on_devices(report, [model.batch_sharding.spec, whole], (whole, trained_specs))
