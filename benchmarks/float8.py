@@ -15,11 +15,14 @@ from steps import load_runs, train_step, with_changes
 
 PRECISIONS = {"bfloat16": "compute=bfloat16", "FP8": "compute=bfloat16,matmul=float8"}
 DENSE: dict[str, Any] = {"model.num_experts": 0, "model.shared_expert_intermediate_dim": 0, "steps": 500}
-UNIT = {"model.unit_scale": True, "model.residual_alpha": "mean", "optimizer.max_grad_norm": None}
-MODELS: dict[str, dict[str, Any]] = {
-    "scaled": DENSE,
-    "unit": DENSE | UNIT | {"optimizer.learning_rate": 0.05, "optimizer.weight_decay": 0.0},
+UNIT: dict[str, Any] = {
+    "model.unit_scale": True,
+    "model.residual_alpha": "mean",
+    "optimizer.max_grad_norm": None,
+    "optimizer.learning_rate": 0.05,
+    "optimizer.weight_decay": 0.0,
 }
+MODELS = {"scaled": DENSE, "unit": DENSE | UNIT}
 
 
 def main(prefix: str, seeds: int) -> None:

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import re
 import shutil
+import sys
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from experiments.exp4021 import FULL
 from infra import ResourceConfig
 from steps import Component, Mixture, train_step
 from steps.training import plan_hooks
+from tests.support.project import ROOT
 from tests.support.skips import NO_LIBTPU, needs_mosaic
 from tests.support.training import hooks_of
 
