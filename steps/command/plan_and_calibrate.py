@@ -41,6 +41,8 @@ def plan(arguments: argparse.Namespace, report: Report) -> int:
     plans = [each.as_json() for each in (found if arguments.json else found[:_ROWS_SHOWN])]
     report |= {"runtime": job.runtime, "parameters": job.shape.parameters, "plans": plans}
     title = f"Estimates for {job.shape.parameters:,} parameters in {job.runtime}; {len(found):,} fit."
+    if job.has_float8 and not kinds[0].multiplies_float8:
+        title += f" {kinds[0].name} has no FP8 units, so FP8 only slows it down."
     show_lines(arguments, [title, "", *plans_table(plans)])
     if not arguments.compile:
         return OK

@@ -66,4 +66,5 @@ class MeshConfig:
             if size % (ways := math.prod(split.values())):
                 names = " × ".join(f"mesh.{axis}={each}" for axis, each in split.items())
                 in_all = " in all" * (len(split) > 1)
-                raise InputError(f"{name} {size} does not divide over {names}; use {math.gcd(size, ways)}{in_all}")
+                fewer = next(each for each in range(min(ways, size), 0, -1) if size % each == 0)
+                raise InputError(f"{name} {size} does not divide over {names}; use {fewer}{in_all}")

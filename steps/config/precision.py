@@ -12,7 +12,7 @@ _DTYPES = {
     "bf16": "bfloat16",
     "f16": "float16",
 }
-_FLOAT8 = {"float8": "float8", "f8": "float8", "fp8": "float8"}
+_FLOAT8 = ("float8", "f8", "fp8")
 _ROLES = {"params": "params", "compute": "compute", "output": "output", "p": "params", "c": "compute", "o": "output"}
 
 
@@ -35,7 +35,8 @@ class Precision(NamedTuple):
             role, _, dtype = part.rpartition("=")
             require_choice("a role in mp", role or "params", [*_ROLES, "matmul"])
             if role == "matmul":
-                require_choice("the type of matmul in mp", dtype, _FLOAT8)
+                if dtype not in _FLOAT8:
+                    raise InputError(f"the type of matmul in mp can only be float8, not {dtype!r}; or leave matmul out")
                 given["matmul"] = "float8"
                 continue
             if dtype in _FLOAT8:

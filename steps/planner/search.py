@@ -77,7 +77,8 @@ def _explain_shortfall(nearest: Estimate, margin_bytes: float) -> str:
     names = ("tp", "cp", "ep", "fsdp", "micro_batch", "recompute") if is_jax else layout._fields[1:7]
     where = f" on stage {nearest.stages.index(stage) + 1}" if layout.pp > 1 else ""
     return (
-        f"nothing fits. The nearest layout ({', '.join(f'{name} {getattr(layout, name)}' for name in names)}) is "
+        f"nothing fits{'' if is_jax else ' in megatron (the runtime jax is our own core)'}. "
+        f"The nearest layout ({', '.join(f'{name} {getattr(layout, name)}' for name in names)}) is "
         f"{(margin_bytes - stage.free_bytes) / GIB:.1f} GiB over{where}: "
         f"it reserves {stage.reserved_bytes / GIB:.1f} of {stage.hardware.memory_bytes / GIB:.1f} GiB, "
         f"with {margin_bytes / GIB:.1f} to be kept free. "

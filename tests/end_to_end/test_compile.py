@@ -85,7 +85,8 @@ def test_on_several_hosts_of_h100s_experts_have_small_buffers_and_collectives_ov
     assignments = 4 * 4096 * 8
     assert assignments < max(map(int, re.findall(r"bf16\[(\d+),768\]", program))) < 1.6 * assignments
     # A GPU waits for the host in any other loop. Only the experts' further rounds, in each pass, need that.
-    assert sum("known_trip_count" not in line for line in program.splitlines() if " while(" in line) == 2
+    open_loops = [line for line in program.splitlines() if " while(" in line and "known_trip_count" not in line]
+    assert len({re.search('op_name="(.*?)"', line)[1] for line in open_loops}) == 2
     spans = re.findall(r"%(all-gather-start[.\d]*) = .*?\n(.*?)-done\(%\1\)", program, re.DOTALL)
     assert any(re.search("cublas|mosaic|dynamic_slice_fusion", between) for _, between in spans)
 

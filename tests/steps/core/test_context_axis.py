@@ -85,7 +85,7 @@ def test_a_block_that_mixes_tokens_must_ask_for_whole_rows(how, problem):
 @pytest.mark.parametrize(
     ("changes", "mesh", "message"),
     [
-        ({"max_seq_len": 18}, MeshConfig(context=4), "max_seq_len 18 does not divide over mesh.context=4; use 2"),
+        ({"max_seq_len": 18}, MeshConfig(context=4), "max_seq_len 18 does not divide over mesh.context=4; use 3"),
         ({}, MeshConfig(context=4, tensor=2), "num_heads 4 does not divide over mesh.context=4 × mesh.tensor=2"),
         ({}, MeshConfig(context=4, fsdp=16), "hidden_dim 32 does not divide over mesh.fsdp=16 × mesh.context=4"),
     ],
