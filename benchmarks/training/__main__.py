@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--levanter", metavar="PYTHON", help="the interpreter of an environment with marin-levanter")
     parser.add_argument("--rounds", type=int, default=3, help="with 0, time only the statistics of the layers")
-    parser.add_argument("--statistics-steps", type=int, default=30)
+    parser.add_argument("--statistics-steps", type=int, default=30, help="with 0, leave those out")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--shape", choices=list(SHAPES), action="append")
     arguments = parser.parse_args()
@@ -64,7 +64,8 @@ def main() -> None:
         "matmul limit": (sys.executable, "matmul_limit.py", {}),
     }
     for name in arguments.shape or SHAPES:
-        print_cost_of_statistics(name, arguments.statistics_steps)
+        if arguments.statistics_steps:
+            print_cost_of_statistics(name, arguments.statistics_steps)
         if not arguments.rounds:
             continue
         has_levanter = arguments.levanter and name != "fine"  # Its script has only Mixtral's form of experts.

@@ -114,7 +114,7 @@ def test_a_dry_run_compiles_the_step_for_conversations_before_they_are_tokenized
 
     def compiled(config, estimate, *, has_conversations):
         asked.append(has_conversations)
-        return {"compiled_memory_gib": 0, "kernels": []}
+        return {"compiled_memory_gib": 0, "kernels": [], "missing_kernels": []}
 
     monkeypatch.setattr(plan_hooks, "compile_elsewhere", compiled)
     for trained in (tokens(), tokens(Chat()), write_conversations("chat", random_conversations([9] * 20))):

@@ -108,6 +108,7 @@ def test_a_step_can_be_pickled_and_copied_with_another_config():
 
 
 def test_the_layout_of_a_train_config_is_checked_in_a_step_of_ones_own():
-    config = tiny_config(data=CONFIG.data, batch_size=7, resources=ResourceConfig.with_tpu("v5p-8"))
+    settings = {"resources": ResourceConfig.with_tpu("v5p-8"), "trainer": {"micro_batch_size": 2}}
+    config = tiny_config(data=CONFIG.data, batch_size=7, **settings)
     with pytest.raises(InputError, match="batch_size 7 does not divide"):
         node_of(ExecutorStep("own", print, config))

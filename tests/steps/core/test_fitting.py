@@ -48,7 +48,7 @@ def test_the_experts_save_only_the_inputs_of_their_activation():
     saved = saved_by_the_loop(
         Trainer(update_rule_of(tiny_config(model, trainer={"remat": False})), jax.devices("cpu")[:1]).traced().jaxpr, 7
     )
-    assert [each.ndim for each in saved if 72 in each.shape] == [3, 3]
+    assert [each.ndim for each in saved if {72, 2 * 72} & {*each.shape}] == [3]  # They lie side by side.
 
 
 def test_a_block_that_calls_the_host_does_so_once_for_each_layer():

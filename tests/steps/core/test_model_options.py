@@ -96,7 +96,8 @@ def test_partial_rope_leaves_the_rest_of_a_head():
 
 def test_dropout_keeps_the_mean_and_differs_by_place():
     x, keys = np.ones((4, 100, 100), np.float32), jax.random.split(jax.random.key(0), 4)
-    first, *others = (np.asarray(dropout(x, keys, 0.25, *place)) for place in (("a", 0), ("a", 1), ("b", 0)))
+    places = ("a", 0), ("a", 1), ("b", 0)
+    first, *others = (np.asarray(dropout(x, keys, 0.25, *place, is_stretch=False)) for place in places)
     assert (first.mean(), np.mean(first == 0)) == pytest.approx((1, 0.25), abs=0.01)
     for other in (*others, first[::-1]):
         assert np.mean((first == 0) & (other == 0)) == pytest.approx(0.25**2, abs=0.01)

@@ -269,7 +269,7 @@ def test_an_moe_run_logs_its_routing_and_evaluates_its_average(mixture, tmp_path
         ({"trainer": {"mesh": MeshConfig(data=3)}}, "there are 8"),
         ({"trainer": {"checkpoints": 100}}, "must be of type CheckpointConfig"),
         ({"resources": "v5p-8"}, "must be of type ResourceConfig"),
-        ({"mp": "compute=float8"}, "did you mean"),
+        ({"mp": "compute=flaot16"}, "did you mean"),
         ({"optimizer": AdamConfig(warmup=100.0)}, "for steps, write an int"),
         ({"model": replace(DENSE, num_heads=5)}, "set head_dim"),
     ],
