@@ -45,7 +45,8 @@ def apply_experts(
     method: Tiles | Groups = Groups(kernel, kernels.interpret)
     if kernel == "tiles":
         method = Tiles.fitting(load.usual // count, kernels.platform)
-    rows = -(-(min(load.most, chosen.size) + count * method.unit) // method.row_multiple) * method.row_multiple
+    padded = min(load.most, chosen.size) + count * (method.unit - 1)
+    rows = -(-padded // method.row_multiple) * method.row_multiple
     return _routed(method, activation, x, weights, experts, as_product(_sort(chosen, count, method.unit, rows)))
 
 
