@@ -154,7 +154,8 @@ def test_logits_gradients_samples_and_the_way_back(name, tmp_path):
     gradients, expected = by_name(gradients), by_name(model_on_one_device(f"{tmp_path}/gradients").weights)
     if family == "gpt2":  # Without RoPE, a softmax cancels the keys' bias, and its gradient is only rounding error.
         assert all(np.abs(each.pop("blocks.attention.key_bias")).max() < 1e-7 for each in (gradients, expected))
-    assert_close(gradients, expected, 2e-5)
+    # The gradient of DeltaNet's decay is a sum of terms that nearly cancel, so its rounding depends on the processor.
+    assert_close(gradients, expected, 2e-4 if family == "qwen3_next" else 2e-5)
 
     save_weights(
         f"{tmp_path}/ours", loaded.transformer, loaded.weights, to_huggingface(loaded.config, family) | NO_PADDING
