@@ -57,7 +57,8 @@ def case(request):
     options |= DELTA if request.param == 0 or (request.param > 1 and rng.random() < 0.5) else {}
     options |= {"num_layers": 1} if kind == "forgetful" else {}
     # The skipping block keeps a running mean without asking for whole rows, so its rows cannot be split.
-    axes = {"fsdp" if kind == "skipping" else "context": 2, "expert": 2 if "num_experts" in options else 1}
+    splits_rows = kind != "skipping" and request.param > 1
+    axes = {"context" if splits_rows else "fsdp": 2, "expert": 2 if "num_experts" in options else 1}
     mesh = MeshConfig(**axes, tensor=2, vocab_multiple=rng.choice([1, 16]))
     layout = {"mesh": mesh, "micro_batch_size": 1, "remat": rng.choice([True, "selective"])}
     return Assembled(**vars(DENSE) | options, block=kind), layout
