@@ -190,12 +190,14 @@ def test_jitter_is_refused_for_training_only_and_unless_it_is_ignored(tmp_path):
 def test_the_routers_loss_weighs_what_it_does_in_transformers(tmp_path):
     torch = pytest.importorskip("torch")
     theirs = pytest.importorskip("transformers.models.mixtral.modeling_mixtral").load_balancing_loss_func
+    import jax
+
     from steps.core.blocks.routing import choose_experts, routing_losses
 
     model = imported(tmp_path, SIZES | {"model_type": "mixtral", "router_aux_loss_coef": 0.02})
     logits = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
-    one_row = logits.numpy()[None]
-    each_layer = routing_losses(one_row, choose_experts(one_row, None, model), model)[0]
+    on_mesh = jax.vmap(lambda row: routing_losses(row, choose_experts(row, None, model), model), axis_name="context")
+    each_layer = on_mesh(logits.numpy()[None, None]).balance_loss[0]
     expected = 0.02 * theirs((logits,) * 4, 8, 2).item()
     assert model.balance_loss_weight * 4 * float(each_layer) == pytest.approx(expected, rel=1e-5)
     assert (model.router_z_loss_weight, to_huggingface(model)["router_aux_loss_coef"]) == (0, 0.02)
