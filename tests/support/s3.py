@@ -1,5 +1,6 @@
 """moto's S3 server on loopback, or the server that STEPSTONE_TEST_S3 names."""
 
+import io
 import logging
 import os
 import threading
@@ -35,6 +36,10 @@ class S3Server:
 
     def _serve(self, environ, start_response):
         """One request at a time, since moto checks a write's condition and then writes, with no lock between."""
+        from werkzeug.wsgi import get_input_stream
+
+        # A client that is paused between its headers and its body must not hold up all others.
+        environ = environ | {"wsgi.input": io.BytesIO(get_input_stream(environ).read())}
         if not self.enforces:
             environ = {name: value for name, value in environ.items() if not name.startswith("HTTP_IF_")}
         with self._lock:
